@@ -1,0 +1,114 @@
+"""A single-threaded matrix product for the small operands of one time step.
+
+BLAS packs its operands on every call and has one thread setting for the whole process. Here the
+weights are laid out once per sequence, and each thread multiplies its own share of the batch.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from keras_ocrnn.native import threads
+from keras_ocrnn.native.simd import (
+    LANES, POINTER, REGISTERS, VECTOR_IR, at, broadcast, call_llvm, kernel, padded, reads, writes,
+)
+
+# A tile of the result stays in registers, beside one row of `b` and one number of `a`.
+TILE_ROWS = 6
+_TILE_VECTORS = 4 if REGISTERS == 32 else 2
+_INT = types.intp
+
+
+def _emit_tile(builder: Any, rows: int, vectors: int, args: Any) -> None:
+    _, _, depth, a, a_row, a_column, b, b_row, c, c_row, add = args
+    index = depth.type
+
+    def vector_at(base: Any, offset: Any, j: int) -> Any:
+        address = builder.gep(base, [builder.add(offset, index(j * LANES))])
+        return builder.bitcast(address, VECTOR_IR.as_pointer())
+
+    cells = [(i, j) for i in range(rows) for j in range(vectors)]
+    targets = {(i, j): vector_at(c, builder.mul(c_row, index(i)), j) for i, j in cells}
+    sums = {cell: cgutils.alloca_once_value(builder, VECTOR_IR(None)) for cell in cells}
+    with cgutils.for_range(builder, depth) as loop:
+        row = [builder.load(vector_at(b, builder.mul(loop.index, b_row), j), align=4) for j in range(vectors)]
+        column = builder.gep(a, [builder.mul(loop.index, a_column)])
+        for i in range(rows):
+            factor = broadcast(builder, builder.load(builder.gep(column, [builder.mul(a_row, index(i))])))
+            for j in range(vectors):
+                total = call_llvm(builder, "fmuladd", VECTOR_IR, factor, row[j], builder.load(sums[i, j]))
+                builder.store(total, sums[i, j])
+    with builder.if_then(add):
+        for cell in cells:
+            builder.store(builder.fadd(builder.load(sums[cell]), builder.load(targets[cell], align=4)), sums[cell])
+    for cell in cells:
+        builder.store(builder.load(sums[cell]), targets[cell], align=4)
+
+
+@intrinsic
+def _tile(_: Any, rows: Any, vectors: Any, depth: Any, a: Any, a_row: Any, a_column: Any, b: Any, b_row: Any, c: Any, c_row: Any, add: Any) -> Any:
+    """Jumps to the unrolled code for a tile of this size."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        index = args[0].type
+        done = builder.append_basic_block()
+        switch = builder.switch(builder.add(builder.mul(args[0], index(_TILE_VECTORS)), args[1]), done)
+        for height in range(1, TILE_ROWS + 1):
+            for width in range(1, _TILE_VECTORS + 1):
+                case = builder.append_basic_block()
+                switch.add_case(index(height * _TILE_VECTORS + width), case)
+                builder.position_at_end(case)
+                _emit_tile(builder, height, width, args)
+                builder.branch(done)
+        builder.position_at_end(done)
+
+    return types.void(_INT, _INT, _INT, POINTER, _INT, _INT, POINTER, _INT, POINTER, _INT, types.boolean), emit
+
+
+@intrinsic
+def _shift(_: Any, pointer: Any, offset: Any) -> Any:
+    return POINTER(POINTER, _INT), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
+
+
+@kernel(_INT, _INT, _INT, POINTER, _INT, _INT, POINTER, _INT, POINTER, _INT, types.boolean)
+def matmul(rows: int, columns: int, depth: int, a: Any, a_row: int, a_column: int, b: Any, b_row: int, c: Any, c_row: int, add: bool) -> None:
+    """`c = a @ b`, or `c += a @ b`, for pointers with strides counted in numbers.
+
+    `columns` is rounded up to whole vectors, so `b` and `c` must be `padded`.
+    """
+    vectors = (columns + LANES - 1) // LANES
+    j = 0
+    while j < vectors:
+        # Narrow tiles are slow, so the last two share what is left evenly.
+        width = vectors - j
+        if width > _TILE_VECTORS:
+            width = min(_TILE_VECTORS, (width + 1) // 2)
+        i = 0
+        while i < rows:
+            height = rows - i
+            if height > TILE_ROWS:
+                height = min(TILE_ROWS, (height + 1) // 2)
+            corner = _shift(c, i * c_row + j * LANES)
+            _tile(height, width, depth, _shift(a, i * a_row), a_row, a_column, _shift(b, j * LANES), b_row, corner, c_row, add)
+            i += height
+        j += width
+
+
+@kernel(reads(2), types.boolean, reads(2), writes(2), _INT, _INT)
+def _product_rows(a: np.ndarray, transpose: bool, b: np.ndarray, c: np.ndarray, start: int, stop: int) -> None:
+    size, stride = b.shape
+    if transpose:
+        matmul(stop - start, size, size, at(a, 0, start), 1, stride, at(b, 0, 0), stride, at(c, start, 0), stride, False)
+    else:
+        matmul(stop - start, size, size, at(a, start, 0), stride, 1, at(b, 0, 0), stride, at(c, start, 0), stride, False)
+
+
+def product(a: np.ndarray, b: np.ndarray, transpose: bool = False) -> np.ndarray:
+    """`a @ b`, or `a.T @ b`, for `padded` square matrices of one size, on every core."""
+    size = len(b)
+    c = padded(size, size)
+    parts = threads.count(2 * size**3, size)
+    threads.run(lambda i: _product_rows(a, transpose, b, c, size * i // parts, size * (i + 1) // parts), parts)
+    return c

@@ -1,0 +1,34 @@
+"""Spreads a kernel over the cores that TensorFlow is allowed to use."""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import tensorflow as tf
+
+# Waking a thread takes about as long as this much arithmetic.
+_FLOP_PER_THREAD = 15_000_000
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool per process, because threads do not survive a fork."""
+    return ThreadPoolExecutor(thread_name_prefix="keras_ocrnn")
+
+
+def count(flop: int, most: int) -> int:
+    """How many threads are worth starting for `flop` operations that split `most` ways."""
+    wanted = min(flop // _FLOP_PER_THREAD, most)
+    if wanted < 2:
+        return 1
+    return min(wanted, tf.config.threading.get_intra_op_parallelism_threads() or numba.config.NUMBA_NUM_THREADS)
+
+
+def run(work: Callable[[int], None], parts: int) -> None:
+    """Calls `work(0)`, ..., `work(parts - 1)` side by side and waits for them."""
+    others = [_pool(os.getpid()).submit(work, part) for part in range(1, parts)]
+    work(0)
+    for other in others:
+        other.result()

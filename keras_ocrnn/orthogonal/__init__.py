@@ -1,0 +1,1 @@
+"""From a skew matrix to an orthogonal one."""

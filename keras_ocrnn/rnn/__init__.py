@@ -1,0 +1,1 @@
+"""The orthogonal cells and sequence layers."""
