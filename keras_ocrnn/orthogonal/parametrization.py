@@ -26,10 +26,10 @@ class Parametrization:
         self.scale = RADIANS_PER_UNIT / abs(float(retraction.slope(np, 0.0)))
         self._last: tuple[bytes, Factors] | None = None
 
-    def pack(self, omega: Any) -> np.ndarray:
+    def pack(self, omega: Any) -> Any:
         """The stored form of Ω, of which only the strict upper triangle is read."""
-        omega = keras.ops.convert_to_numpy(omega)
-        return omega[np.triu_indices(len(omega), 1)] / self.scale
+        positions = np.flatnonzero(~np.tri(omega.shape[0], dtype=bool))
+        return keras.ops.take(keras.ops.ravel(omega), positions) / self.scale
 
     def skew(self, stored: Any, n: int) -> Any:
         """Ω."""

@@ -28,7 +28,8 @@ class _Spectrum:
         self.retraction = retraction
         # The distance below which a difference quotient is less accurate than the derivative.
         self.close = 1e-5 if keras.backend.standardize_dtype(omega.dtype) == "float64" else 3e-3
-        self.q = ops.eigh(ops.transpose(omega) @ omega)[1]
+        # TensorFlow's `eigh` raises on NaN. It reaches the result through Ω Q, as in any layer.
+        self.q = ops.eigh(ops.nan_to_num(ops.transpose(omega) @ omega, posinf=0, neginf=0))[1]
         self.omega_q = omega @ self.q
         self.squares = ops.sum(ops.square(self.omega_q), axis=0)
         self.cos, self.sinc = self._values(ops.sqrt(self.squares + 1e-24))

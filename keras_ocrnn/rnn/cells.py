@@ -145,6 +145,11 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
         """The state that a `stateful` cell carries from batch to batch, in a list."""
         return self._passing.states
 
+    @property
+    def variables(self) -> list[Any]:
+        """As in `OrthogonalRNN.variables`."""
+        return [*super().variables, *(self.states or ())]
+
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         if len(input_shape) not in (2, 3) or input_shape[-1] is None:
             raise ValueError(
@@ -198,11 +203,7 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
         if len(sequences.shape) != 2:
             initial_state = states if initial_state is None else initial_state
             return recurrence.run(self, self, sequences, initial_state, sequences_mask if mask is None else mask, training)
-        if states is None:
-            raise ValueError(
-                f"`{type(self).__name__}` needs sequences (batch, timesteps, features), or one step together "
-                f"with `states`. Received: sequences.shape={sequences.shape} and no states."
-            )
+        self._check_step(sequences.shape, states)
         x, h = ops.cast(sequences, self.recurrence_dtype), ops.cast(recurrence.single_state(states), self.recurrence_dtype)
         if training and self.dropout:
             x = x * self._step_mask(self._passing.input_mask, x, self.dropout)
@@ -212,6 +213,13 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
         z = ops.matmul(x, self._read("kernel")) + ops.matmul(h, matrix)
         h = ops.cast(self.activate(z, self._read("bias") if self.use_bias else None), self.compute_dtype)
         return h, [h] if isinstance(states, list | tuple) else h
+
+    def _check_step(self, shape: Any, states: Any) -> None:
+        if states is None:
+            raise ValueError(
+                f"`{type(self).__name__}` needs sequences (batch, timesteps, features), or one step together "
+                f"with `states`. Received: sequences.shape={shape} and no states."
+            )
 
     def draw_dropout_mask(self, batch: Any, width: int, rate: float) -> Any:
         """A new `(batch, width)` mask of zeros and `1 / (1 - rate)`."""
@@ -249,10 +257,11 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
 
     reset_states = reset_state
 
-    def compute_output_shape(self, sequences_shape: tuple[int | None, ...]) -> Any:
+    def compute_output_shape(self, sequences_shape: tuple[int | None, ...], states_shape: Any = None) -> Any:
         state = (sequences_shape[0], self.units)
         if len(sequences_shape) == 2:
-            return state, [state]
+            self._check_step(sequences_shape, states_shape)
+            return state, [state] if isinstance(states_shape[-1], list | tuple) else state
         output = (*sequences_shape[:2], self.units) if self.return_sequences else state
         return (output, state) if self.return_state else output
 

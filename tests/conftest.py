@@ -1,0 +1,41 @@
+import keras
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import keras_ocrnn as ko
+
+ON_TENSORFLOW = keras.config.backend() == "tensorflow"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+if ON_TENSORFLOW:
+    import tensorflow as tf
+
+    # A second device for the tests of `tf.distribute`.
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not ON_TENSORFLOW:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("tensorflow")])
+        items[:] = [item for item in items if not item.get_closest_marker("tensorflow")]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    keras.utils.set_random_seed(0)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["auto", "portable"] if ON_TENSORFLOW else ["portable"])
+def path(request):
+    with ko.use_path(request.param):
+        yield request.param

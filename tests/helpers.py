@@ -1,0 +1,117 @@
+"""NumPy and SciPy references, and the ways to spell a layer."""
+
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import scipy.linalg
+
+import keras_ocrnn as ko
+
+CELLS = {"or": ko.OrRNNCell, "pd": ko.PdRNNCell, "sco": ko.ScoRNNCell}
+LAYERS = {"or": ko.OrRNN, "pd": ko.PdRNN, "sco": ko.ScoRNN}
+KINDS = list(CELLS)
+SPELLINGS = ["layer", "wrapped", "bare"]
+_LOOP = ("return_sequences", "return_state", "go_backwards", "stateful", "unroll", "zero_output_for_mask")
+
+
+def make(spelling, units, kind="or", **kwargs):
+    if spelling == "layer":
+        return LAYERS[kind](units, **kwargs)
+    if spelling == "bare":
+        return CELLS[kind](units, **kwargs)
+    loop = {name: kwargs.pop(name) for name in (*_LOOP, "activity_regularizer", "name") if name in kwargs}
+    return keras.layers.RNN(CELLS[kind](units, **kwargs), dtype=kwargs.get("dtype"), **loop)
+
+
+def lively(units):
+    """Initializers that leave no weight at a special value."""
+    return {
+        "recurrent_initializer": keras.initializers.RandomNormal(0, 0.3 / units**0.5),
+        "bias_initializer": keras.initializers.RandomUniform(-0.3, -0.01),
+    }
+
+
+def cell_of(layer):
+    return getattr(layer, "cell", layer)
+
+
+def array(tensor):
+    return np.asarray(keras.ops.convert_to_numpy(tensor), "float64")
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Equal to within `tolerance` of the largest value."""
+    for a, e in zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True):
+        a, e = array(a), array(e)
+        assert a.shape == e.shape
+        np.testing.assert_allclose(a, e, rtol=0, atol=tolerance * max(np.abs(e).max(initial=0), 0.1), equal_nan=False)
+
+
+def rotation(kind, omega):
+    """The three formulas of the thesis's section 2.2.1."""
+    eye = np.eye(len(omega))
+    if kind == "sco":
+        return np.linalg.solve(eye + omega, eye - omega)
+    if kind == "pd":
+        return scipy.linalg.polar(eye + omega)[0]
+    return omega + scipy.linalg.sqrtm(eye - omega.T @ omega).real
+
+
+def orthogonality_error(cell):
+    w = array(cell.recurrent_matrix())
+    return np.linalg.norm(w.T @ w - np.eye(len(w)))
+
+
+def modrelu(z, bias):
+    return np.sign(z) * np.maximum(np.abs(z) + bias, 0)
+
+
+def reference(cell, x, initial=None, mask=None, go_backwards=False, zero_output_for_mask=False):
+    """Every output and the final state, one step at a time."""
+    w, kernel, bias = array(cell.recurrent_matrix()), array(cell.kernel), array(cell.bias)
+    h = np.zeros((len(x), cell.units)) if initial is None else array(initial)
+    # At a masked first step Keras outputs zero on TensorFlow and the initial state on JAX.
+    output, outputs = h * (keras.config.backend() == "jax"), []
+    for t in range(x.shape[1])[:: -1 if go_backwards else 1]:
+        live = True if mask is None else mask[:, t, None]
+        h = np.where(live, modrelu(x[:, t] @ kernel + h @ w, bias), h)
+        output = np.where(live, h, 0 if zero_output_for_mask else output)
+        outputs.append(output)
+    return np.stack(outputs, 1), h
+
+
+def gradients(layer, loss, *inputs):
+    """The gradient of `loss(layer's call, *inputs)` for each input and each trainable weight."""
+    inputs = [keras.ops.convert_to_tensor(x) for x in inputs]
+    if keras.config.backend() == "jax":
+        import jax
+
+        def pure(inputs, weights):
+            fixed = [v.value for v in layer.non_trainable_variables]
+            return loss(lambda *args, **kwargs: layer.stateless_call(weights, fixed, *args, **kwargs)[0], *inputs)
+
+        return keras.tree.flatten(jax.grad(pure, (0, 1))(inputs, [v.value for v in layer.trainable_variables]))
+    import tensorflow as tf
+
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        value = loss(layer, *inputs)
+    return [tf.convert_to_tensor(g) for g in tape.gradient(value, [*inputs, *layer.trainable_variables])]
+
+
+def finite_differences(function, point, step=1e-6):
+    gradient = np.zeros(point.shape)
+    for index in np.ndindex(point.shape):
+        delta = np.zeros(point.shape)
+        delta[index] = step
+        gradient[index] = (function(point + delta) - function(point - delta)) / (2 * step)
+    return gradient
+
+
+def run_python(code, *arguments, **options):
+    """Runs `code` in a new process and returns what it prints."""
+    done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
