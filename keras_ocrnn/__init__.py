@@ -1,5 +1,6 @@
 """Orthogonal recurrent layers for Keras 3."""
 
+from keras_ocrnn import export
 from keras_ocrnn.native.choice import use_path
 from keras_ocrnn.orthogonal.initializers import BlockDiagonal
 from keras_ocrnn.rnn.activations import NonPositive, modrelu
@@ -17,6 +18,7 @@ __all__ = [
     "PdRNNCell",
     "ScoRNN",
     "ScoRNNCell",
+    "export",
     "modrelu",
     "use_path",
 ]

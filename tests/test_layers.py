@@ -6,7 +6,18 @@ import keras
 import numpy as np
 import pytest
 from helpers import (
-    KINDS, SPELLINGS, array, assert_close, cell_of, finite_differences, gradients, lively, make, modrelu, reference, rotation,
+    KINDS,
+    SPELLINGS,
+    array,
+    assert_close,
+    cell_of,
+    finite_differences,
+    gradients,
+    lively,
+    make,
+    modrelu,
+    reference,
+    rotation,
 )
 from keras import ops
 
@@ -110,7 +121,14 @@ def test_gradients_match_finite_differences(spelling, kind, path, x, mask, rng):
 @pytest.mark.parametrize(("bias", "slope"), [(-0.1, 0), (0.0, 1), (0.1, 1)])
 def test_zero_input_has_zero_output_and_a_finite_gradient(spelling, bias, slope, path):
     constant = keras.initializers.Constant
-    layer = make(spelling, 3, kernel_initializer="ones", recurrent_initializer="zeros", bias_initializer=constant(bias), negative_ones=0)
+    layer = make(
+        spelling,
+        3,
+        kernel_initializer="ones",
+        recurrent_initializer="zeros",
+        bias_initializer=constant(bias),
+        negative_ones=0,
+    )
     zeros = np.zeros((2, 50, 1), "float32")
     assert not array(layer(zeros)).any()
     found = gradients(layer, lambda f, x: ops.sum(f(x)), zeros)
@@ -212,7 +230,9 @@ def test_regularizers_and_constraints(spelling, x):
     layer = make(spelling, 5, **options, **lively(5), kernel_constraint="non_neg", recurrent_constraint="unit_norm")
     model = keras.Sequential([keras.Input((7, 3)), layer])
     output, cell = array(model(x)), cell_of(layer)
-    assert_close(sum(model.losses), 0.1 * (sum(np.sum(array(w) ** 2) for w in cell.trainable_weights) + np.sum(output**2) / 4))
+    assert_close(
+        sum(model.losses), 0.1 * (sum(np.sum(array(w) ** 2) for w in cell.trainable_weights) + np.sum(output**2) / 4)
+    )
     model.compile(keras.optimizers.Adam(1.0), "mse")
     model.train_on_batch(x, output * 100)
     assert array(cell.kernel).min() == 0

@@ -38,7 +38,8 @@ def data(rng):
 
 @every_spelling
 @pytest.mark.parametrize(
-    ("kind", "build", "optimizer"), list(zip(KINDS, [sequential, functional, Subclassed], ["Adam", "RMSprop", "Lion"], strict=True))
+    ("kind", "build", "optimizer"),
+    list(zip(KINDS, [sequential, functional, Subclassed], ["Adam", "RMSprop", "Lion"], strict=True)),
 )
 def test_fit_learns_to_recall_the_first_input(spelling, kind, build, optimizer, rng):
     x = rng.normal(size=(1500, 6, 2)).astype("float32")
@@ -91,7 +92,13 @@ def test_a_frozen_layer_stays_put_and_passes_gradients_on(spelling, data):
 
 @every_spelling
 def test_clone_model_keeps_every_setting(spelling, data):
-    settings = {"negative_ones": 1, "dropout": 0.2, "go_backwards": True, "bias_constraint": None, "kernel_regularizer": "l1"}
+    settings = {
+        "negative_ones": 1,
+        "dropout": 0.2,
+        "go_backwards": True,
+        "bias_constraint": None,
+        "kernel_regularizer": "l1",
+    }
     model = functional(make(spelling, 5, "pd", **settings, **lively(5)))
     clone = keras.models.clone_model(model)
     assert clone.layers[1].get_config() == model.layers[1].get_config()

@@ -155,7 +155,9 @@ def test_your_own_function_is_portable_unless_you_ask(spelling, x, calls):
 
 def test_a_gpu_gets_the_portable_path(x, calls, monkeypatch):
     model = small_model("layer")
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda: [tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")])
+    monkeypatch.setattr(
+        tf.config, "get_visible_devices", lambda: [tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")]
+    )
     assert np.isfinite(model.train_on_batch(x, np.zeros((8, 6))))
     assert not calls
 
@@ -171,7 +173,10 @@ def test_a_shape_unknown_when_traced_is_still_checked(x):
 
 
 def test_stock_export_after_training_runs_without_this_package(x, tmp_path):
-    layers = [make(spelling, 6, kind, return_sequences=True, **lively(6)) for spelling, kind in zip(SPELLINGS, KINDS, strict=True)]
+    layers = [
+        make(spelling, 6, kind, return_sequences=True, **lively(6))
+        for spelling, kind in zip(SPELLINGS, KINDS, strict=True)
+    ]
     model = keras.Sequential([keras.Input((None, 3)), *layers])
     model.compile("adam", "mse")
     model.fit(x, np.zeros((8, 12, 6)), verbose=0)

@@ -51,7 +51,11 @@ def tuned_here() -> bool:
 
     if any(device.device_type != "CPU" for device in tf.config.get_visible_devices()):
         return False
-    in_process = tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy, tf.distribute.OneDeviceStrategy
+    in_process = (
+        tf.distribute.MirroredStrategy,
+        tf.distribute.MultiWorkerMirroredStrategy,
+        tf.distribute.OneDeviceStrategy,
+    )
     if tf.distribute.has_strategy() and not isinstance(tf.distribute.get_strategy(), in_process):
         return False
     if tf.executing_eagerly():

@@ -6,13 +6,17 @@ weights are laid out once per sequence, and each thread multiplies its own share
 
 from typing import Any
 
-import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from keras_ocrnn.native import threads
 from keras_ocrnn.native.simd import (
-    LANES, POINTER, REGISTERS, VECTOR_IR, at, broadcast, call_llvm, kernel, padded, reads, writes,
+    LANES,
+    POINTER,
+    REGISTERS,
+    VECTOR_IR,
+    broadcast,
+    call_llvm,
+    kernel,
 )
 
 # A tile of the result stays in registers, beside one row of `b` and one number of `a`.
@@ -48,7 +52,20 @@ def _emit_tile(builder: Any, rows: int, vectors: int, args: Any) -> None:
 
 
 @intrinsic
-def _tile(_: Any, rows: Any, vectors: Any, depth: Any, a: Any, a_row: Any, a_column: Any, b: Any, b_row: Any, c: Any, c_row: Any, add: Any) -> Any:
+def _tile(
+    _: Any,
+    rows: Any,
+    vectors: Any,
+    depth: Any,
+    a: Any,
+    a_row: Any,
+    a_column: Any,
+    b: Any,
+    b_row: Any,
+    c: Any,
+    c_row: Any,
+    add: Any,
+) -> Any:
     """Jumps to the unrolled code for a tile of this size."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -73,7 +90,19 @@ def _shift(_: Any, pointer: Any, offset: Any) -> Any:
 
 
 @kernel(_INT, _INT, _INT, POINTER, _INT, _INT, POINTER, _INT, POINTER, _INT, types.boolean)
-def matmul(rows: int, columns: int, depth: int, a: Any, a_row: int, a_column: int, b: Any, b_row: int, c: Any, c_row: int, add: bool) -> None:
+def matmul(
+    rows: int,
+    columns: int,
+    depth: int,
+    a: Any,
+    a_row: int,
+    a_column: int,
+    b: Any,
+    b_row: int,
+    c: Any,
+    c_row: int,
+    add: bool,
+) -> None:
     """`c = a @ b`, or `c += a @ b`, for pointers with strides counted in numbers.
 
     `columns` is rounded up to whole vectors, so `b` and `c` must be `padded`.
@@ -91,24 +120,18 @@ def matmul(rows: int, columns: int, depth: int, a: Any, a_row: int, a_column: in
             if height > TILE_ROWS:
                 height = min(TILE_ROWS, (height + 1) // 2)
             corner = _shift(c, i * c_row + j * LANES)
-            _tile(height, width, depth, _shift(a, i * a_row), a_row, a_column, _shift(b, j * LANES), b_row, corner, c_row, add)
+            _tile(
+                height,
+                width,
+                depth,
+                _shift(a, i * a_row),
+                a_row,
+                a_column,
+                _shift(b, j * LANES),
+                b_row,
+                corner,
+                c_row,
+                add,
+            )
             i += height
         j += width
-
-
-@kernel(reads(2), types.boolean, reads(2), writes(2), _INT, _INT)
-def _product_rows(a: np.ndarray, transpose: bool, b: np.ndarray, c: np.ndarray, start: int, stop: int) -> None:
-    size, stride = b.shape
-    if transpose:
-        matmul(stop - start, size, size, at(a, 0, start), 1, stride, at(b, 0, 0), stride, at(c, start, 0), stride, False)
-    else:
-        matmul(stop - start, size, size, at(a, start, 0), stride, 1, at(b, 0, 0), stride, at(c, start, 0), stride, False)
-
-
-def product(a: np.ndarray, b: np.ndarray, transpose: bool = False) -> np.ndarray:
-    """`a @ b`, or `a.T @ b`, for `padded` square matrices of one size, on every core."""
-    size = len(b)
-    c = padded(size, size)
-    parts = threads.count(2 * size**3, size)
-    threads.run(lambda i: _product_rows(a, transpose, b, c, size * i // parts, size * (i + 1) // parts), parts)
-    return c

@@ -28,7 +28,9 @@ class BlockDiagonal(keras.initializers.Initializer):
 
     def __init__(self, retraction: str = "cayley", max_angle: float = math.pi / 2, seed: int | None = None) -> None:
         if retraction not in RETRACTIONS:
-            raise ValueError(f"Argument `retraction` must be one of {sorted(RETRACTIONS)}. Received: retraction={retraction!r}")
+            raise ValueError(
+                f"Argument `retraction` must be one of {sorted(RETRACTIONS)}. Received: retraction={retraction!r}"
+            )
         if not 0 <= max_angle <= math.pi / 2:
             raise ValueError(f"Argument `max_angle` must be between 0 and π/2. Received: max_angle={max_angle}")
         self.retraction, self.max_angle, self.seed = retraction, max_angle, seed
@@ -40,7 +42,9 @@ class BlockDiagonal(keras.initializers.Initializer):
         generator = np.random.default_rng(np.random.randint(2**31) if self.seed is None else self.seed)
         rows = np.arange(0, shape[0] - 1, 2)
         upper = np.zeros(shape)
-        upper[rows, rows + 1] = RETRACTIONS[self.retraction].singular_value(generator.uniform(0, self.max_angle, len(rows)))
+        upper[rows, rows + 1] = RETRACTIONS[self.retraction].singular_value(
+            generator.uniform(0, self.max_angle, len(rows))
+        )
         return keras.ops.convert_to_tensor(upper - upper.T, dtype or keras.config.floatx())
 
     def get_config(self) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from keras_ocrnn.native.matmul import matmul, product
+from keras_ocrnn.native import threads
+from keras_ocrnn.native.matmul import matmul
 from keras_ocrnn.native.simd import LANES, at, inline, kernel, load, padded, reads, store, writes
 from keras_ocrnn.orthogonal.retractions import Retraction
 
@@ -45,7 +46,19 @@ def _tridiagonalize(a: np.ndarray, n: int, above: np.ndarray, q: np.ndarray, wor
             store(at(work, 1, j), LANES, v * -1.0)
             store(at(work, 2, j), LANES, v)
             store(at(work, 3, j), LANES, load(at(work, 0, j), LANES))
-        matmul(rows, columns, 2, at(work, 0, k + 1), 1, stride, at(work, 2, first), stride, at(a, k + 1, first), stride, True)
+        matmul(
+            rows,
+            columns,
+            2,
+            at(work, 0, k + 1),
+            1,
+            stride,
+            at(work, 2, first),
+            stride,
+            at(a, k + 1, first),
+            stride,
+            True,
+        )
     for k in range(n):
         q[k, k] = 1
     for k in range(n - 2, -1, -1):
@@ -83,7 +96,9 @@ def _sweep(e: np.ndarray, low: int, high: int, basis: np.ndarray, n: int) -> Non
 
 
 @kernel(reads(1), types.intp, writes(2), writes(1, types.float64), writes(2), writes(2))
-def _decompose(upper: np.ndarray, n: int, basis: np.ndarray, sigma: np.ndarray, a: np.ndarray, work: np.ndarray) -> None:
+def _decompose(
+    upper: np.ndarray, n: int, basis: np.ndarray, sigma: np.ndarray, a: np.ndarray, work: np.ndarray
+) -> None:
     """Fills rows 2k and 2k + 1 of `basis` with pₖ and rₖ, and `sigma` with σₖ ≥ 0."""
     largest, total = 1e-30, 0.0
     for entry in upper:
@@ -130,11 +145,12 @@ def _decompose(upper: np.ndarray, n: int, basis: np.ndarray, sigma: np.ndarray, 
         high = low - 1
 
 
-@kernel(reads(2), reads(1, types.float64), writes(2))
-def _rotate(basis: np.ndarray, angle: np.ndarray, rotated: np.ndarray) -> None:
-    """Turns each plane by its angle, and divides out the rounding error in the rows' lengths.
+@kernel(reads(2), reads(1, types.float64), writes(2), writes(2))
+def _rotate(basis: np.ndarray, angle: np.ndarray, rotated: np.ndarray, rotation: np.ndarray) -> None:
+    """Fills `rotation` with the matrix that turns each plane by its angle.
 
-    That error would otherwise be the modulus of an eigenvalue, and compound at every time step.
+    The rounding error in the rows' lengths is divided out. It would otherwise be the modulus of an
+    eigenvalue, and compound at every time step.
     """
     for k in range(len(angle)):
         length, count = 0.0, 0
@@ -147,11 +163,15 @@ def _rotate(basis: np.ndarray, angle: np.ndarray, rotated: np.ndarray) -> None:
         for j in range(len(basis)):
             p, r = basis[2 * k, j], basis[2 * k + 1, j]
             rotated[2 * k, j], rotated[2 * k + 1, j] = c * p + s * r, c * r - s * p
+    size, stride = basis.shape
+    matmul(size, size, size, at(basis, 0, 0), 1, stride, at(rotated, 0, 0), stride, at(rotation, 0, 0), stride, False)
 
 
-@kernel(writes(2), reads(1, types.float64), reads(1, types.float64), reads(1, types.float64))
-def _pull_back(g: np.ndarray, sigma: np.ndarray, angle: np.ndarray, slope: np.ndarray) -> None:
-    """The Daleckii-Krein formula on 2 x 2 blocks, in place.
+@inline
+def _divide_differences(
+    g: np.ndarray, sigma: np.ndarray, angle: np.ndarray, slope: np.ndarray, start: int, stop: int
+) -> None:
+    """The Daleckii-Krein formula on 2 x 2 blocks, in place, for the planes from `start` to `stop`.
 
     A block is a rotation part plus a reflection part, each one complex number. They are multiplied
     by the conjugate divided differences of exp(iθ) at (σᵢ, σⱼ) and at (σᵢ, −σⱼ).
@@ -159,7 +179,7 @@ def _pull_back(g: np.ndarray, sigma: np.ndarray, angle: np.ndarray, slope: np.nd
     w = np.empty(len(sigma), np.complex128)
     for i in range(len(sigma)):
         w[i] = complex(math.cos(angle[i]), -math.sin(angle[i]))
-    for i in range(len(sigma)):
+    for i in range(start, stop):
         for j in range(len(sigma)):
             gap, total = sigma[i] - sigma[j], sigma[i] + sigma[j]
             alike = (w[i] - w[j]) * complex(0, 1 / gap) if abs(gap) > 1e-8 * (1 + total) else w[i] * slope[i]
@@ -170,14 +190,36 @@ def _pull_back(g: np.ndarray, sigma: np.ndarray, angle: np.ndarray, slope: np.nd
             g[2 * i + 1, 2 * j], g[2 * i + 1, 2 * j + 1] = -turn.imag - flip.imag, turn.real - flip.real
 
 
-@kernel(reads(2), types.intp, types.float32, writes(1))
-def _fold(g: np.ndarray, n: int, scale: float, upper: np.ndarray) -> None:
-    """The strict upper triangle of `scale * (g - g.T)`."""
-    position = 0
-    for i in range(n):
-        for j in range(i + 1, n):
-            upper[position] = (g[i, j] - g[j, i]) * scale
-            position += 1
+@kernel(reads(2), writes(3), *[reads(1, types.float64)] * 3, types.intp, types.intp, writes(2))
+def _pull_back(
+    basis: np.ndarray,
+    work: np.ndarray,
+    sigma: np.ndarray,
+    angle: np.ndarray,
+    slope: np.ndarray,
+    start: int,
+    stop: int,
+    share: np.ndarray,
+) -> None:
+    """Some planes' share of the gradient for Ω. `work` holds the one for R(Ω), `basis.T`, and two scratch matrices."""
+    (size, stride), top, rows = basis.shape, 2 * start, 2 * (stop - start)
+    mine, first, second = at(basis, top, 0), at(work, 2, top, 0), at(work, 3, top, 0)
+    matmul(rows, size, size, mine, stride, 1, at(work, 0, 0, 0), stride, first, stride, False)
+    matmul(rows, size, size, first, stride, 1, at(work, 1, 0, 0), stride, second, stride, False)
+    _divide_differences(work[3], sigma, angle, slope, start, stop)
+    matmul(rows, size, size, second, stride, 1, at(basis, 0, 0), stride, first, stride, False)
+    matmul(size, size, rows, mine, 1, stride, first, stride, at(share, 0, 0), stride, False)
+
+
+@kernel(reads(3), types.intp, types.float32, writes(1))
+def _fold(shares: np.ndarray, n: int, scale: float, upper: np.ndarray) -> None:
+    """Adds the strict upper triangle of `scale * (g - g.T)` for each share g."""
+    for g in shares:
+        position = 0
+        for i in range(n):
+            for j in range(i + 1, n):
+                upper[position] += (g[i, j] - g[j, i]) * scale
+                position += 1
 
 
 class Factors(NamedTuple):
@@ -193,23 +235,38 @@ def factorize(stored: np.ndarray, signs: np.ndarray, retraction: Retraction, sca
     """W = R(Ω) D, where `scale * stored` is Ω's upper triangle and `signs` is D's diagonal."""
     n = len(signs)
     size = n + n % 2
-    basis, scratch, sigma = padded(size, size), padded(size + 4, size), np.zeros(size // 2)
+    basis, scratch, sigma = padded(size, size), padded(2 * size + 4, size), np.zeros(size // 2)
     _decompose(stored, n, basis, sigma, scratch[:size], scratch[size:])
     sigma *= scale
     angle = retraction.angle(np, sigma)
-    _rotate(basis, angle, scratch[:size])
-    return Factors(product(basis, scratch[:size], transpose=True)[:n, :n] * signs, basis, sigma, angle)
+    _rotate(basis, angle, scratch[:size], scratch[size:])
+    return Factors(scratch[size : size + n, :n] * signs, basis, sigma, angle)
 
 
-def gradient(upstream: np.ndarray, factors: Factors, signs: np.ndarray, retraction: Retraction, scale: float) -> np.ndarray:
+def gradient(
+    upstream: np.ndarray, factors: Factors, signs: np.ndarray, retraction: Retraction, scale: float
+) -> np.ndarray:
     """The gradient for `stored`, given the gradient for W."""
     n, basis = len(signs), factors.basis
-    size = len(basis)
-    g, transposed = padded(size, size), padded(size, size)
-    np.multiply(upstream, signs, out=g[:n, :n])
-    transposed[:, :size] = basis[:, :size].T
-    g = product(basis, product(g, transposed))
-    _pull_back(g, factors.sigma, factors.angle, retraction.slope(np, factors.sigma))
-    upper = np.empty(n * (n - 1) // 2, np.float32)
-    _fold(product(transposed, product(g, basis)), n, scale, upper)
+    size, planes, slope = len(basis), len(factors.sigma), retraction.slope(np, factors.sigma)
+    parts = threads.count(8 * size**3, min(planes, 8))
+    work = padded(4 + parts, size, size)
+    np.multiply(upstream, signs, out=work[0, :n, :n])
+    work[1, :, :size] = basis[:, :size].T
+
+    def share(i: int) -> None:
+        _pull_back(
+            basis,
+            work,
+            factors.sigma,
+            factors.angle,
+            slope,
+            planes * i // parts,
+            planes * (i + 1) // parts,
+            work[4 + i],
+        )
+
+    threads.run(share, parts)
+    upper = np.zeros(n * (n - 1) // 2, np.float32)
+    _fold(work[4:], n, scale, upper)
     return upper

@@ -54,7 +54,9 @@ class _Spectrum:
         (cos, sinc), slope = self._values(sigma), self.retraction.slope(ops, sigma)
         g_q = upstream @ self.q
         inner = self._divided(self.cos, -sinc * slope / 2) * (ops.transpose(self.q) @ g_q)
-        inner += self._divided(self.sinc, (cos * slope - sinc) / (2 * sigma * sigma)) * (ops.transpose(self.omega_q) @ g_q)
+        inner += self._divided(self.sinc, (cos * slope - sinc) / (2 * sigma * sigma)) * (
+            ops.transpose(self.omega_q) @ g_q
+        )
         return (self.omega_q @ (inner + ops.transpose(inner)) + g_q * self.sinc) @ ops.transpose(self.q)
 
 

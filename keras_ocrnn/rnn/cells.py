@@ -77,6 +77,7 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
     """
 
     retraction: ClassVar[str]
+    recur = recurrence.recur  # A method, so that export can put its own loop in its place.
 
     def __init__(
         self,
@@ -166,19 +167,32 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
             raise ValueError(f"`stateful=True` needs a fixed batch size. Received: input_shape={input_shape}")
         n = self.units
         self.kernel = self._add_parameter("kernel", "kernel", (input_shape[-1], n), self.kernel_initializer)
-        self.recurrent_kernel = self._add_parameter("recurrent_kernel", "recurrent", (n * (n - 1) // 2,), self._initial_recurrent_kernel)
+        self.recurrent_kernel = self._add_parameter(
+            "recurrent_kernel", "recurrent", (n * (n - 1) // 2,), self._initial_recurrent_kernel
+        )
         self.bias = self._add_parameter("bias", "bias", (n,), self.bias_initializer) if self.use_bias else None
         signs = initializers.Constant(np.where(np.arange(n) < self.negative_ones, -1.0, 1.0))
         self.signs = self.add_weight(name="signs", shape=(n,), initializer=signs, trainable=False, autocast=False)
         if self.stateful:
-            self._passing.states = [keras.Variable("zeros", (input_shape[0], n), self.variable_dtype, trainable=False, name="rnn_state")]
+            self._passing.states = [
+                keras.Variable("zeros", (input_shape[0], n), self.variable_dtype, trainable=False, name="rnn_state")
+            ]
 
     def _add_parameter(self, name: str, prefix: str, shape: tuple[int | None, ...], initializer: Any) -> Any:
         regularizer, constraint = getattr(self, f"{prefix}_regularizer"), getattr(self, f"{prefix}_constraint")
-        return self.add_weight(name=name, shape=shape, initializer=initializer, regularizer=regularizer, constraint=constraint, autocast=False)
+        return self.add_weight(
+            name=name,
+            shape=shape,
+            initializer=initializer,
+            regularizer=regularizer,
+            constraint=constraint,
+            autocast=False,
+        )
 
     def _initial_recurrent_kernel(self, shape: tuple[int], dtype: Any = None) -> Any:
-        return ops.cast(self.parametrization.pack(self.recurrent_initializer((self.units,) * 2, dtype=self.recurrence_dtype)), dtype)
+        return ops.cast(
+            self.parametrization.pack(self.recurrent_initializer((self.units,) * 2, dtype=self.recurrence_dtype)), dtype
+        )
 
     def skew_matrix(self) -> Any:
         """Ω, of shape `(units, units)`."""
@@ -199,12 +213,25 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
             return z if bias is None else modrelu(z, bias)
         return ops.cast(self.activation(z if bias is None else z + bias), z.dtype)
 
-    def call(self, sequences: Any, states: Any = None, mask: Any = None, training: bool = False, initial_state: Any = None, sequences_mask: Any = None) -> Any:
+    def call(
+        self,
+        sequences: Any,
+        states: Any = None,
+        mask: Any = None,
+        training: bool = False,
+        initial_state: Any = None,
+        sequences_mask: Any = None,
+    ) -> Any:
         if len(sequences.shape) != 2:
             initial_state = states if initial_state is None else initial_state
-            return recurrence.run(self, self, sequences, initial_state, sequences_mask if mask is None else mask, training)
+            return recurrence.run(
+                self, self, sequences, initial_state, sequences_mask if mask is None else mask, training
+            )
         self._check_step(sequences.shape, states)
-        x, h = ops.cast(sequences, self.recurrence_dtype), ops.cast(recurrence.single_state(states), self.recurrence_dtype)
+        x, h = (
+            ops.cast(sequences, self.recurrence_dtype),
+            ops.cast(recurrence.single_state(states), self.recurrence_dtype),
+        )
         if training and self.dropout:
             x = x * self._step_mask(self._passing.input_mask, x, self.dropout)
         if training and self.recurrent_dropout:
@@ -283,7 +310,11 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
             config[name] = getattr(self, name)
         config["activation"] = "modrelu" if self.activation is modrelu else keras.activations.serialize(self.activation)
         for weight in ("kernel", "recurrent", "bias"):
-            for role, module in ("initializer", initializers), ("regularizer", regularizers), ("constraint", constraints):
+            for role, module in (
+                ("initializer", initializers),
+                ("regularizer", regularizers),
+                ("constraint", constraints),
+            ):
                 config[f"{weight}_{role}"] = module.serialize(getattr(self, f"{weight}_{role}"))
         return config
 

@@ -14,7 +14,19 @@ from numba import types
 from keras_ocrnn.native import threads
 from keras_ocrnn.native.matmul import TILE_ROWS, matmul
 from keras_ocrnn.native.simd import (
-    LANES, at, empty, if_less, inline, kernel, load, magnitude, padded, prefetch, reads, store, writes,
+    LANES,
+    at,
+    empty,
+    if_less,
+    inline,
+    kernel,
+    load,
+    magnitude,
+    padded,
+    prefetch,
+    reads,
+    store,
+    writes,
 )
 
 ACTIVATIONS = ("modrelu", "relu", "tanh", "linear")
@@ -36,7 +48,17 @@ class Problem(NamedTuple):
     zero_masked: bool  # Whether a masked step outputs zero, or the output before it.
 
 
-_PROBLEM = reads(3), reads(2), reads(2), reads(1), reads(1, types.intp), reads(2, types.intp), types.intp, types.boolean, types.boolean
+_PROBLEM = (
+    reads(3),
+    reads(2),
+    reads(2),
+    reads(1),
+    reads(1, types.intp),
+    reads(2, types.intp),
+    types.intp,
+    types.boolean,
+    types.boolean,
+)
 
 
 @inline
@@ -73,7 +95,23 @@ def _differentiate(kind: int, g: Any, h: Any, bias: Any) -> tuple[Any, Any]:
 
 
 @kernel(*_PROBLEM, reads(1, types.intp), reads(2), writes(3), writes(2), writes(2), writes(2))
-def _forward(x: np.ndarray, initial: np.ndarray, keep: np.ndarray, bias: np.ndarray, counts: np.ndarray, times: np.ndarray, kind: int, backwards: bool, zero_masked: bool, rows: np.ndarray, weights: np.ndarray, y: np.ndarray, final: np.ndarray, operand: np.ndarray, z: np.ndarray) -> None:
+def _forward(
+    x: np.ndarray,
+    initial: np.ndarray,
+    keep: np.ndarray,
+    bias: np.ndarray,
+    counts: np.ndarray,
+    times: np.ndarray,
+    kind: int,
+    backwards: bool,
+    zero_masked: bool,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    y: np.ndarray,
+    final: np.ndarray,
+    operand: np.ndarray,
+    z: np.ndarray,
+) -> None:
     _, length, features = x.shape
     n, live = len(bias), len(rows)
     for r in range(live):
@@ -91,7 +129,19 @@ def _forward(x: np.ndarray, initial: np.ndarray, keep: np.ndarray, bias: np.ndar
             for j in range(0, features, LANES):
                 value = load(at(x, b, length - 1 - t if backwards else t, j), features - j)
                 store(at(operand, r, n + j), LANES, value)
-        matmul(live, n, n + features, at(operand, 0, 0), operand.shape[1], 1, at(weights, 0, 0), weights.shape[1], at(z, 0, 0), z.shape[1], False)
+        matmul(
+            live,
+            n,
+            n + features,
+            at(operand, 0, 0),
+            operand.shape[1],
+            1,
+            at(weights, 0, 0),
+            weights.shape[1],
+            at(z, 0, 0),
+            z.shape[1],
+            False,
+        )
         for r in range(live):
             b = rows[r]
             t = times[b, step] if len(times) else step
@@ -112,10 +162,39 @@ def _forward(x: np.ndarray, initial: np.ndarray, keep: np.ndarray, bias: np.ndar
                     store(at(y, b, t, j), n - j, load(at(y, b, t - 1, j), 0 if zero_masked or t == 0 else n - j))
 
 
-@kernel(*_PROBLEM, reads(1, types.intp), reads(2), reads(3), reads(3), writes(3), writes(2), writes(2), writes(2), writes(2), writes(2))
+@kernel(
+    *_PROBLEM,
+    reads(1, types.intp),
+    reads(2),
+    reads(3),
+    reads(3),
+    writes(3),
+    writes(2),
+    writes(2),
+    writes(2),
+    writes(2),
+    writes(2),
+)
 def _backward(
-    x: np.ndarray, initial: np.ndarray, keep: np.ndarray, bias: np.ndarray, counts: np.ndarray, times: np.ndarray, kind: int, backwards: bool, zero_masked: bool, rows: np.ndarray, transposed: np.ndarray, y: np.ndarray, dy: np.ndarray, dx: np.ndarray, dstate: np.ndarray,
-    dweights: np.ndarray, operands: np.ndarray, dz: np.ndarray, carry: np.ndarray,
+    x: np.ndarray,
+    initial: np.ndarray,
+    keep: np.ndarray,
+    bias: np.ndarray,
+    counts: np.ndarray,
+    times: np.ndarray,
+    kind: int,
+    backwards: bool,
+    zero_masked: bool,
+    rows: np.ndarray,
+    transposed: np.ndarray,
+    y: np.ndarray,
+    dy: np.ndarray,
+    dx: np.ndarray,
+    dstate: np.ndarray,
+    dweights: np.ndarray,
+    operands: np.ndarray,
+    dz: np.ndarray,
+    carry: np.ndarray,
 ) -> None:
     """`dstate` comes in for the final state and leaves for the initial one. The last row of `dweights` is the bias."""
     _, length, features = x.shape
@@ -151,7 +230,19 @@ def _backward(
             for j in range(0, features, LANES):
                 value = load(at(x, b, length - 1 - t if backwards else t, j), features - j)
                 store(at(operands, filled + r, n + j), LANES, value)
-        matmul(live, depth, n, at(dz, filled, 0), dz.shape[1], 1, at(transposed, 0, 0), transposed.shape[1], at(carry, 0, 0), carry.shape[1], False)
+        matmul(
+            live,
+            depth,
+            n,
+            at(dz, filled, 0),
+            dz.shape[1],
+            1,
+            at(transposed, 0, 0),
+            transposed.shape[1],
+            at(carry, 0, 0),
+            carry.shape[1],
+            False,
+        )
         for r in range(live):
             b = rows[r]
             t = times[b, step] if len(times) else step
@@ -163,7 +254,19 @@ def _backward(
                     store(at(carry, r, j), LANES, load(at(carry, r, j), LANES) * load(at(keep, b, j), n - j))
         filled += live
         if step == 0 or filled + len(rows) > len(dz):
-            matmul(depth, n, filled, at(operands, 0, 0), 1, operands.shape[1], at(dz, 0, 0), dz.shape[1], at(dweights, 0, 0), dweights.shape[1], True)
+            matmul(
+                depth,
+                n,
+                filled,
+                at(operands, 0, 0),
+                1,
+                operands.shape[1],
+                at(dz, 0, 0),
+                dz.shape[1],
+                at(dweights, 0, 0),
+                dweights.shape[1],
+                True,
+            )
             filled = 0
 
     for r in range(len(rows)):
@@ -207,7 +310,9 @@ def forward(p: Problem, matrix: np.ndarray, kernel: np.ndarray, sequences: bool)
     return y, final
 
 
-def backward(p: Problem, matrix: np.ndarray, kernel: np.ndarray, y: np.ndarray, dy: np.ndarray, dfinal: np.ndarray) -> tuple[np.ndarray, ...]:
+def backward(
+    p: Problem, matrix: np.ndarray, kernel: np.ndarray, y: np.ndarray, dy: np.ndarray, dfinal: np.ndarray
+) -> tuple[np.ndarray, ...]:
     """The gradients for x, the initial state, W, the kernel and the bias."""
     (batch, length, features), n = p.x.shape, len(p.bias)
     depth = n + features

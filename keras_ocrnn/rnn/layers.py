@@ -95,9 +95,18 @@ class OrthogonalRNN(keras.layers.RNN):
         """Includes a `stateful` layer's state, which is no weight, so that JAX carries it between batches."""
         return [*super().variables, *(self.states or ())]
 
-    def call(self, sequences: Any, initial_state: Any = None, mask: Any = None, training: bool = False, sequences_mask: Any = None) -> Any:
+    def call(
+        self,
+        sequences: Any,
+        initial_state: Any = None,
+        mask: Any = None,
+        training: bool = False,
+        sequences_mask: Any = None,
+    ) -> Any:
         # Beside a second tensor such as `initial_state`, Keras hands the input's mask over as `sequences_mask`.
-        return recurrence.run(self, self.cell, sequences, initial_state, sequences_mask if mask is None else mask, training)
+        return recurrence.run(
+            self, self.cell, sequences, initial_state, sequences_mask if mask is None else mask, training
+        )
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()

@@ -33,7 +33,18 @@ class _Step:
     __call__ = call
 
 
-def portable(cell: Any, options: Options, x: Any, initial: Any, kernel: Any, stored: Any, bias: Any, signs: Any, keep: Any, mask: Any) -> tuple[Any, Any]:
+def portable(
+    cell: Any,
+    options: Options,
+    x: Any,
+    initial: Any,
+    kernel: Any,
+    stored: Any,
+    bias: Any,
+    signs: Any,
+    keep: Any,
+    mask: Any,
+) -> tuple[Any, Any]:
     """The output and the final state, in `keras.ops`.
 
     The loop is Keras's own, because `keras.ops.scan` cannot be differentiated under TensorFlow's XLA.
@@ -42,8 +53,28 @@ def portable(cell: Any, options: Options, x: Any, initial: Any, kernel: Any, sto
     step = _Step(lambda driven, h: cell.activate(driven + (h if keep is None else h * keep) @ matrix, bias), cell.units)
     if initial is None:
         initial = ops.zeros((ops.shape(x)[0], cell.units), x.dtype)
-    last, outputs, states = keras.layers.RNN(step, name="loop", **vars(options)).inner_loop(ops.matmul(x, kernel), [initial], mask)
+    last, outputs, states = keras.layers.RNN(step, name="loop", **vars(options)).inner_loop(
+        ops.matmul(x, kernel), [initial], mask
+    )
     return outputs if options.return_sequences else last, states[0]
+
+
+def recur(cell: Any, options: Options, x: Any, initial: Any, mask: Any, training: bool) -> tuple[Any, Any]:
+    """The output and the final state, by the fastest path that is safe here."""
+    keep = None
+    if training and cell.dropout:
+        x = x * cell.draw_dropout_mask(ops.shape(x)[0], x.shape[-1], cell.dropout)[:, None]
+    if training and cell.recurrent_dropout:
+        keep = cell.draw_dropout_mask(ops.shape(x)[0], cell.units, cell.recurrent_dropout)
+    kernel, stored, bias, signs = [
+        w if w is None else ops.cast(w, x.dtype) for w in (cell.kernel, cell.recurrent_kernel, cell.bias, cell.signs)
+    ]
+
+    if cell.recurrence_dtype == "float32" and cell.fused_activation and tuned_here():
+        from keras_ocrnn.rnn.tuned import tuned
+
+        return tuned(cell, options, training, x, initial, kernel, stored, bias, signs, keep, mask)
+    return portable(cell, options, x, initial, kernel, stored, bias, signs, keep, mask)
 
 
 def check_shapes(cell: Any, x: Any, initial: Any, mask: Any) -> None:
@@ -55,7 +86,9 @@ def check_shapes(cell: Any, x: Any, initial: Any, mask: Any) -> None:
         if tensor is None:
             continue
         found = tuple(tensor.shape)
-        if len(found) != len(wanted) or any(None not in pair and pair[0] != pair[1] for pair in zip(found, wanted, strict=True)):
+        if len(found) != len(wanted) or any(
+            None not in pair and pair[0] != pair[1] for pair in zip(found, wanted, strict=True)
+        ):
             raise ValueError(f"Expected `{name}` to have shape {wanted}. Received: {name}.shape={found}")
     if shape[1] == 0:
         raise ValueError(f"Expected `sequences` to have at least one time step. Received: sequences.shape={shape}")
@@ -73,7 +106,9 @@ def run(layer: Any, cell: Any, sequences: Any, initial_state: Any, mask: Any, tr
     """Does what `keras.layers.RNN.call` does, with the settings and the states of `layer`."""
     options = Options(layer.return_sequences, layer.go_backwards, layer.zero_output_for_mask, layer.unroll)
     if options.unroll and sequences.shape[1] is None:
-        raise ValueError(f"`unroll=True` needs a known number of time steps. Received: sequences.shape={sequences.shape}")
+        raise ValueError(
+            f"`unroll=True` needs a known number of time steps. Received: sequences.shape={sequences.shape}"
+        )
     dtype = cell.recurrence_dtype
     x = ops.cast(sequences, dtype)
     if initial_state is None and layer.stateful:
@@ -83,21 +118,7 @@ def run(layer: Any, cell: Any, sequences: Any, initial_state: Any, mask: Any, tr
     if mask is not None:
         mask = ops.cast(ops.squeeze(mask, 2) if len(mask.shape) == 3 else mask, "bool")
     check_shapes(cell, x, initial, mask)
-
-    keep = None
-    if training and cell.dropout:
-        x = x * cell.draw_dropout_mask(ops.shape(x)[0], x.shape[-1], cell.dropout)[:, None]
-    if training and cell.recurrent_dropout:
-        keep = cell.draw_dropout_mask(ops.shape(x)[0], cell.units, cell.recurrent_dropout)
-    kernel, stored, bias, signs = [w if w is None else ops.cast(w, dtype) for w in (cell.kernel, cell.recurrent_kernel, cell.bias, cell.signs)]
-
-    if dtype == "float32" and cell.fused_activation and tuned_here():
-        from keras_ocrnn.rnn.tuned import tuned
-
-        output, final = tuned(cell, options, training, x, initial, kernel, stored, bias, signs, keep, mask)
-    else:
-        output, final = portable(cell, options, x, initial, kernel, stored, bias, signs, keep, mask)
-
+    output, final = cell.recur(options, x, initial, mask, training)
     if layer.stateful:
         layer.states[0].assign(ops.cast(final, layer.states[0].dtype))
     output = ops.cast(output, layer.compute_dtype)

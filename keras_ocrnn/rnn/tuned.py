@@ -12,7 +12,19 @@ from keras_ocrnn.rnn.recurrence import Options, check_shapes, portable
 _ABSENT_2D, _ABSENT_3D = np.empty((0, 0), np.float32), np.empty((0, 0, 0), np.float32)
 
 
-def tuned(cell: Any, options: Options, training: bool, x: Any, initial: Any, kernel: Any, stored: Any, bias: Any, signs: Any, keep: Any, mask: Any) -> tuple[Any, Any]:
+def tuned(
+    cell: Any,
+    options: Options,
+    training: bool,
+    x: Any,
+    initial: Any,
+    kernel: Any,
+    stored: Any,
+    bias: Any,
+    signs: Any,
+    keep: Any,
+    mask: Any,
+) -> tuple[Any, Any]:
     """Returns what `portable` returns.
 
     Outside training no states are stored; a gradient then costs a second forward pass.

@@ -1,0 +1,45 @@
+"""Timing and tables for the benchmarks."""
+
+import os
+import platform
+import statistics
+import time
+from importlib.metadata import version
+
+
+def race(runners, rounds=3, budget=0.12):
+    """Milliseconds per step of each runner: the best of several rounds, taken in turn.
+
+    `run(steps, tick)` calls `tick()` before each step. The first step, which may compile, and the
+    setting up around the steps are left out.
+    """
+
+    def step_time(run, steps):
+        ticks = []
+        run(steps + 2, lambda *_: ticks.append(time.perf_counter()))
+        return (ticks[-1] - ticks[1]) / steps
+
+    counts = {name: max(2, round(budget / step_time(run, 2))) for name, run in runners.items()}
+    times = [{name: step_time(run, counts[name]) for name, run in runners.items()} for _ in range(rounds)]
+    return {name: min(found[name] for found in times) * 1e3 for name in runners}
+
+
+def print_row(*cells):
+    print(
+        "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )
+
+
+def print_header(*names):
+    print()
+    print_row(*names)
+    print_row(*["---"] * len(names))
+
+
+def spread(ratios):
+    """The geometric mean, then the extremes."""
+    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.1f})"
+
+
+def print_machine(*packages):
+    print(f"{os.cpu_count()} cores, {platform.machine()};", ", ".join(f"{name} {version(name)}" for name in packages))

@@ -1,0 +1,143 @@
+"""Reading and editing a TFLite file through LiteRT's schema classes."""
+
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+_TYPES = {
+    "float32": "FLOAT32",
+    "int8": "INT8",
+    "int16": "INT16",
+    "int32": "INT32",
+    "int64": "INT64",
+    "object": "RESOURCE",
+}
+
+
+class Graph:
+    """One subgraph of a `File`."""
+
+    def __init__(self, file: "File", subgraph: Any) -> None:
+        self.file, self.subgraph = file, subgraph
+        subgraph.operators = subgraph.operators or []
+        for holder in subgraph, *subgraph.operators:
+            holder.inputs, holder.outputs = [int(i) for i in holder.inputs], [int(i) for i in holder.outputs]
+
+    def __getitem__(self, index: int) -> Any:
+        return self.subgraph.tensors[index]
+
+    def is_float(self, index: int) -> bool:
+        return index >= 0 and self[index].type == schema.TensorType.FLOAT32
+
+    def value(self, index: int) -> np.ndarray | None:
+        """The content of a float tensor, if it is a constant."""
+        data = self.file.model.buffers[self[index].buffer].data
+        return None if data is None or not len(data) else np.frombuffer(data, np.float32).reshape(self[index].shape)
+
+    def add_tensor(
+        self, dtype: Any, like: int | None = None, value: Any = None, scale: Any = None, axis: int = 0
+    ) -> int:
+        """A new tensor with the shape of `value` or of tensor `like`, quantised if it has a `scale`."""
+        tensor = schema.TensorT()
+        tensor.type, tensor.shape = getattr(schema.TensorType, _TYPES[np.dtype(dtype).name]), []
+        if like is not None:
+            tensor.shape, tensor.shapeSignature = self[like].shape, self[like].shapeSignature
+        if value is not None:
+            value, buffer = np.asarray(value, dtype), schema.BufferT()
+            buffer.data = np.frombuffer(value.tobytes(), np.uint8)
+            tensor.shape, tensor.buffer = list(value.shape), len(self.file.model.buffers)
+            self.file.model.buffers.append(buffer)
+        if scale is not None:
+            tensor.quantization = schema.QuantizationParametersT()
+            tensor.quantization.scale = np.atleast_1d(scale).astype(np.float32)
+            tensor.quantization.zeroPoint = np.zeros(np.size(scale), np.int64)
+            tensor.quantization.quantizedDimension = axis
+        self.subgraph.tensors.append(tensor)
+        return len(self.subgraph.tensors) - 1
+
+    def add_op(self, name: str, inputs: list[int], outputs: list[int], options: Any = None) -> int:
+        """Appends an operator, and returns its first output if it has one."""
+        op = schema.OperatorT()
+        op.opcodeIndex, op.inputs, op.outputs = self.file.opcode(name), inputs, outputs
+        if options is not None:
+            op.builtinOptions = options
+            op.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__.removesuffix("T"))
+        self.subgraph.operators.append(op)
+        return outputs[0] if outputs else -1
+
+
+class File:
+    """A TFLite model, unpacked."""
+
+    def __init__(self, content: bytes) -> None:
+        self.model = schema.ModelT.InitFromPackedBuf(content)
+        self.graphs = [Graph(self, subgraph) for subgraph in self.model.subgraphs]
+
+    def name(self, op: Any) -> str:
+        code = self.model.operatorCodes[op.opcodeIndex]
+        return OP_NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
+
+    def op_names(self) -> tuple[str, ...]:
+        return tuple(sorted({self.name(op) for graph in self.graphs for op in graph.subgraph.operators}))
+
+    def opcode(self, name: str, version: int = 1) -> int:
+        """The index of an operator's code, which is added if it is new."""
+        number, codes = getattr(schema.BuiltinOperator, name), self.model.operatorCodes
+        for index, code in enumerate(codes):
+            if (max(code.builtinCode, code.deprecatedBuiltinCode), code.version) == (number, version):
+                return index
+        codes.append(schema.OperatorCodeT())
+        codes[-1].builtinCode, codes[-1].deprecatedBuiltinCode, codes[-1].version = number, min(number, 127), version
+        return len(codes) - 1
+
+    def pack(self) -> bytes:
+        """The file, without unused tensors and codes, repeated constants, or the names of inner tensors."""
+        model, contents, codes = self.model, {b"": 0}, {}
+        for number, subgraph in enumerate(model.subgraphs):
+            holders = [subgraph, *subgraph.operators]
+            used = sorted({i for holder in holders for i in (*holder.inputs, *holder.outputs)} - {-1})
+            places = {old: new for new, old in enumerate(used)} | {-1: -1}
+            subgraph.tensors = [subgraph.tensors[i] for i in used]
+            for holder in holders:
+                holder.inputs, holder.outputs = [places[i] for i in holder.inputs], [places[i] for i in holder.outputs]
+            for op in subgraph.operators:
+                op.opcodeIndex = codes.setdefault(op.opcodeIndex, len(codes))
+            for tensor in subgraph.tensors:
+                data = model.buffers[tensor.buffer].data
+                tensor.name, tensor.buffer = (
+                    None,
+                    contents.setdefault(b"" if data is None else bytes(data), len(contents)),
+                )
+                if tensor.quantization is not None and tensor.quantization.scale is None:
+                    tensor.quantization = None
+            for signature in model.signatureDefs or ():
+                for entry in [*signature.inputs, *signature.outputs] if signature.subgraphIndex == number else ():
+                    entry.tensorIndex = places[entry.tensorIndex]
+                    subgraph.tensors[entry.tensorIndex].name = entry.name
+        model.operatorCodes, model.metadata, model.buffers = (
+            [model.operatorCodes[i] for i in codes],
+            None,
+            list(map(_Aligned, contents)),
+        )
+        builder = flatbuffers.Builder()
+        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+        return bytes(builder.Output())
+
+
+class _Aligned:
+    """A buffer on the 16-byte boundary that the schema asks for and its Python classes ignore."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        if self.data:
+            builder.Prep(16, len(self.data))
+            vector = builder.CreateByteVector(self.data)
+        schema.BufferStart(builder)
+        if self.data:
+            schema.BufferAddData(builder, vector)
+        return schema.BufferEnd(builder)

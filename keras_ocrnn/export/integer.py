@@ -1,0 +1,182 @@
+"""Full-integer quantisation of a float TFLite file: 8-bit weights and 16-bit activations.
+
+TensorFlow's own 16x8 quantiser crashes on WHILE and rejects any operator on int32, which rules
+out loops, masks and embeddings. This one works on each subgraph alike. An operator that has no
+16-bit kernel stays in float, as do the file's inputs and outputs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from keras_ocrnn.export.flatbuffer import File, Graph
+from keras_ocrnn.export.report import ExportError
+
+_HEADROOM = 2  # Values saturate at this multiple of the largest that calibration saw.
+
+# Each operator with the version that introduced its 16-bit kernel.
+_WEIGHTED = {"FULLY_CONNECTED": 12, "CONV_2D": 4, "DEPTHWISE_CONV_2D": 5}
+_RESCALING = {"ADD": 3, "SUB": 5, "MUL": 4, "MEAN": 3, "RELU": 3, "LEAKY_RELU": 2}
+_UNIT_RANGE = {"LOGISTIC": 3, "TANH": 3, "SOFTMAX": 3}
+_SAME_SCALE = {"MAXIMUM": 4, "MINIMUM": 4, "MAX_POOL_2D": 3, "AVERAGE_POOL_2D": 3}
+# These only move values, and run in the type that their inputs already have.
+_MOVING = {
+    "RESHAPE": 1, "SQUEEZE": 1, "EXPAND_DIMS": 1, "TRANSPOSE": 5, "CONCATENATION": 3, "PAD": 3, "SPLIT": 4,
+    "STRIDED_SLICE": 4, "SLICE": 4, "REVERSE_V2": 1, "SELECT_V2": 1,
+}  # fmt: skip
+_VERSIONS = _WEIGHTED | _RESCALING | _UNIT_RANGE | _SAME_SCALE | _MOVING
+
+
+def _watched(graph: Graph) -> list[int]:
+    """The float tensors that an operator with a 16-bit kernel reads or writes, constants apart."""
+    ops = [op for op in graph.subgraph.operators if graph.file.name(op) in _VERSIONS]
+    return sorted({i for op in ops for i in (*op.inputs, *op.outputs) if graph.is_float(i) and graph.value(i) is None})
+
+
+def _instrument(content: bytes) -> tuple[bytes, list[list[int]]]:
+    """The file with one more output per subgraph: the largest magnitude in each watched tensor.
+
+    The interpreter shows only a loop's last iteration, so the maxima are kept in resource variables.
+    """
+    file = File(content)
+    watched, main = [_watched(graph) for graph in file.graphs], file.graphs[0]
+
+    def variable(graph: Graph, number: int) -> int:
+        options = schema.VarHandleOptionsT()
+        options.sharedName = f"range_{number}"
+        return graph.add_op("VAR_HANDLE", [], [graph.add_tensor(object)], options)
+
+    def emit(graph: Graph, name: str, *inputs: int, options: Any = None) -> int:
+        return graph.add_op(name, list(inputs), [graph.add_tensor(np.float32)], options)
+
+    numbers = [number for number, tensors in enumerate(watched) if tensors]
+    original, main.subgraph.operators = main.subgraph.operators, []
+    for number in numbers:
+        main.add_op(
+            "ASSIGN_VARIABLE",
+            [variable(main, number), main.add_tensor(np.float32, value=np.zeros(len(watched[number])))],
+            [],
+        )
+    main.subgraph.operators += original
+    for number in numbers:
+        graph, peaks = file.graphs[number], []
+        flat, axis = graph.add_tensor(np.int32, value=[-1]), graph.add_tensor(np.int32, value=[0])
+        for tensor in watched[number]:
+            sizes = emit(graph, "RESHAPE", emit(graph, "ABS", tensor), flat)
+            peaks.append(emit(graph, "REDUCE_MAX", sizes, axis, options=schema.ReducerOptionsT()))
+        pack, handle = schema.PackOptionsT(), variable(graph, number)
+        pack.valuesCount = len(peaks)
+        so_far = emit(graph, "READ_VARIABLE", handle)
+        graph.add_op(
+            "ASSIGN_VARIABLE", [handle, emit(graph, "MAXIMUM", emit(graph, "PACK", *peaks, options=pack), so_far)], []
+        )
+    for number in numbers:
+        entry = schema.TensorMapT()
+        entry.name, entry.tensorIndex = f"range/{number}", emit(main, "READ_VARIABLE", variable(main, number))
+        main.subgraph.outputs.append(entry.tensorIndex)
+        file.model.signatureDefs[0].outputs.append(entry)
+    return file.pack(), watched
+
+
+class _Rewriter:
+    """Replaces the operators of one subgraph, in order, converting tensors where types meet."""
+
+    def __init__(self, graph: Graph, peaks: dict[int, float]) -> None:
+        self.graph, self.peaks = graph, peaks
+        self.integers: dict[int, dict[float, int]] = {}  # By float tensor and scale; the first is its own.
+        self.integer_only: set[int] = set()
+
+    def scale(self, index: int) -> float:
+        if index in self.integers:
+            return next(iter(self.integers[index]))
+        value = self.graph.value(index)
+        peak = _HEADROOM * self.peaks[index] if value is None else np.abs(value).max()
+        return float(np.float32(max(peak, 1e-4) / 32767))
+
+    def as_integer(self, index: int, scale: float) -> int:
+        graph, value = self.graph, self.graph.value(index)
+        if value is not None:
+            return graph.add_tensor(np.int16, value=np.round(value / scale), scale=scale)
+        versions = self.integers.setdefault(index, {})
+        if scale not in versions:
+            source = next(iter(versions.values())) if index in self.integer_only else index
+            versions[scale] = graph.add_op("QUANTIZE", [source], [graph.add_tensor(np.int16, like=index, scale=scale)])
+        return versions[scale]
+
+    def as_float(self, index: int) -> None:
+        if index in self.integer_only:
+            self.integer_only.remove(index)
+            self.graph.add_op("DEQUANTIZE", [self.as_integer(index, self.scale(index))], [index])
+            self.graph.subgraph.operators[-1].opcodeIndex = self.graph.file.opcode("DEQUANTIZE", 3)
+
+    def _weights(self, op: Any, name: str) -> list[int]:
+        graph, axis = self.graph, 3 if name == "DEPTHWISE_CONV_2D" else 0
+        weights, bias = graph.value(op.inputs[1]), [*op.inputs, -1][2]
+        assert weights is not None
+        step = np.abs(weights).max(axis=tuple(set(range(weights.ndim)) - {axis}), keepdims=True) / 127
+        step = np.maximum(step, max(step.max() * 1e-4, 1e-12))
+        inputs = [graph.add_tensor(np.int8, value=np.round(weights / step), scale=step.ravel(), axis=axis)]
+        if bias < 0:
+            return [*inputs, -1]
+        scale = step.ravel() * self.scale(op.inputs[0])
+        return [*inputs, graph.add_tensor(np.int64, value=np.round(graph.value(bias) / scale), scale=scale)]
+
+    def _can_convert(self, op: Any, name: str) -> bool:
+        graph = self.graph
+        if name not in _VERSIONS or not graph.is_float(op.outputs[0]):
+            return False
+        if name in _WEIGHTED:
+            return all(graph.value(i) is not None for i in op.inputs[1:] if i >= 0)
+        return name not in _MOVING or any(i in self.integer_only for i in op.inputs)
+
+    def convert(self, op: Any) -> None:
+        graph, name = self.graph, self.graph.file.name(op)
+        if not self._can_convert(op, name):
+            for index in op.inputs:
+                self.as_float(index)
+            graph.subgraph.operators.append(op)
+            return
+        shared = max(self.scale(i) for i in op.inputs if graph.is_float(i)) if name in _SAME_SCALE | _MOVING else None
+        if name in _WEIGHTED:
+            op.inputs = [self.as_integer(op.inputs[0], self.scale(op.inputs[0])), *self._weights(op, name)]
+        else:
+            op.inputs = [self.as_integer(i, shared or self.scale(i)) if graph.is_float(i) else i for i in op.inputs]
+        for place, index in enumerate(op.outputs):
+            scale = 2**-15 if name in _UNIT_RANGE else shared or self.scale(index)
+            op.outputs[place] = graph.add_tensor(np.int16, like=index, scale=scale)
+            self.integers[index] = {scale: op.outputs[place]}
+            self.integer_only.add(index)
+        if name in ("ADD", "SUB"):
+            op.builtinOptions.potScaleInt16 = False
+        op.opcodeIndex = graph.file.opcode(name, _VERSIONS[name])
+        graph.subgraph.operators.append(op)
+
+
+def quantize(content: bytes, calibrate: Callable[[bytes, Callable[[dict[str, np.ndarray]], None]], object]) -> bytes:
+    """The integer form of a float file.
+
+    `calibrate(file, watch)` must run `file` on the calibration data and show `watch` each call's outputs.
+    """
+    instrumented, watched = _instrument(content)
+    peaks = [np.zeros(len(tensors)) for tensors in watched]
+
+    def watch(outputs: dict[str, np.ndarray]) -> None:
+        for number, so_far in enumerate(peaks):
+            np.maximum(so_far, outputs.get(f"range/{number}", 0), out=so_far)
+
+    calibrate(instrumented, watch)
+    if not np.isfinite(np.concatenate(peaks)).all():
+        raise ExportError(
+            "A value inside the model is NaN or infinite on `representative_data`, so it has no integer range."
+        )
+    file = File(content)
+    for graph, tensors, found in zip(file.graphs, watched, peaks, strict=True):
+        rewriter = _Rewriter(graph, dict(zip(tensors, found, strict=True)))
+        ops, graph.subgraph.operators = graph.subgraph.operators, []
+        for op in ops:
+            rewriter.convert(op)
+        for index in graph.subgraph.outputs:
+            rewriter.as_float(index)
+    return file.pack()
