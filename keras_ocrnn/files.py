@@ -9,24 +9,22 @@ from pathlib import Path
 PathLike = str | os.PathLike[str]
 
 
+def check_free(path: Path, overwrite: bool = False) -> None:
+    """Raises `FileExistsError` if writing to `path` would lose something unasked."""
+    if path.is_dir():
+        raise FileExistsError(f"{path} is an existing folder. Choose another path.")
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{path} exists. Choose another path, or ask to overwrite it.")
+
+
 @contextlib.contextmanager
 def new_output(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
-    """Yields a place to write a file or folder, which moves to `path` if the block succeeds.
-
-    Raises `FileExistsError` before any work is done if `path` is taken.
-    """
+    """Yields a place to write a file or folder, which moves to `path` if the block succeeds."""
     path = Path(path)
-
-    def check() -> None:
-        if path.is_dir():
-            raise FileExistsError(f"{path} is an existing folder. Choose another path.")
-        if path.exists() and not overwrite:
-            raise FileExistsError(f"{path} exists. Choose another path, or ask to overwrite it.")
-
-    check()
+    check_free(path, overwrite)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
         yield draft
-        check()
+        check_free(path, overwrite)
         draft.replace(path)

@@ -19,6 +19,9 @@ if ON_TENSORFLOW:
     )
 
 
+collect_ignore = [] if ON_TENSORFLOW else ["export"]
+
+
 def pytest_collection_modifyitems(config, items):
     if not ON_TENSORFLOW:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("tensorflow")])

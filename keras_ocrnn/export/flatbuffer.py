@@ -1,5 +1,6 @@
 """Reading and editing a TFLite file through LiteRT's schema classes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import flatbuffers
@@ -82,6 +83,15 @@ class File:
 
     def op_names(self) -> tuple[str, ...]:
         return tuple(sorted({self.name(op) for graph in self.graphs for op in graph.subgraph.operators}))
+
+    def ports(self, side: str) -> dict[str, int]:
+        """The main graph's tensor for each name among the signature's `inputs` or `outputs`."""
+        return {entry.name.decode(): entry.tensorIndex for entry in getattr(self.model.signatureDefs[0], side)}
+
+    def put_in_order(self, side: str, names: Iterable[str]) -> None:
+        """Numbers the `inputs` or `outputs` like `names`, for runtimes that know no signatures."""
+        ports = self.ports(side)
+        setattr(self.graphs[0].subgraph, side, [ports[name] for name in names])
 
     def opcode(self, name: str, version: int = 1) -> int:
         """The index of an operator's code, which is added if it is new."""

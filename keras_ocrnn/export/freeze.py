@@ -87,7 +87,7 @@ class FrozenCell:
         if self.blocks:
             n, (own, partner) = self.cell.units, self.blocks
             even = tf.pad(h, [(0, 0), (0, 1)]) if n % 2 else h
-            swapped = tf.reshape(tf.reverse(tf.reshape(even, (-1, 2)), [1]), (-1, n + n % 2))
+            swapped = tf.reshape(tf.reverse(tf.reshape(even, (-1, (n + 1) // 2, 2)), [2]), (-1, n + n % 2))
             z += h * own + (swapped[:, :n] if n % 2 else swapped) * partner
         if self.cell.activation is not modrelu or self.bias is None:
             return self.cell.activate(z, self.bias)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-FLOAT_TOLERANCE = 1e-4
 Arrays = dict[str, np.ndarray]
 
 
@@ -48,6 +47,15 @@ class Report:
             f"  outputs  {', '.join(self.outputs)}\n"
             f"  ops      {' '.join(self.ops)}"
         )
+
+
+def tolerance_for(tolerance: float | None, quantize: str | None = None) -> float:
+    """The user's tolerance, or the default for this kind of export."""
+    if tolerance is None:
+        return 0.1 if quantize else 1e-4
+    if not tolerance >= 0:
+        raise ExportError(f"Argument `tolerance` must be zero or more. Received: tolerance={tolerance}")
+    return tolerance
 
 
 def relative_error(found: np.ndarray, expected: np.ndarray) -> float:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_ocrnn.export.freeze import advice, freeze_cells, frozen, trace
 from keras_ocrnn.export.interface import Interface
 from keras_ocrnn.export.loops import tensorflow_loop
-from keras_ocrnn.export.report import FLOAT_TOLERANCE, Arrays, ExportError, Report, check, latency_ms
+from keras_ocrnn.export.report import Arrays, ExportError, Report, check, latency_ms, tolerance_for
 from keras_ocrnn.export.streaming import Stream
 from keras_ocrnn.files import PathLike, new_output
 
@@ -52,7 +52,7 @@ def to_saved_model(
     representative_data: Any = None,
     *,
     version: int | None = None,
-    tolerance: float = FLOAT_TOLERANCE,
+    tolerance: float | None = None,
     input_signature: Any = None,
 ) -> Report:
     """Adds `model` as a new version to a TF Serving model folder, once it has agreed with Keras.
@@ -66,6 +66,7 @@ def to_saved_model(
             input. None of it is stored: the warm-up requests hold zeros.
         version: The number of the new version. Defaults to one more than the highest there.
         tolerance: The largest accepted difference from Keras, as a fraction of its largest output.
+            Defaults to 1e-4.
         input_signature: A `tf.TensorSpec` for each input, to use instead of the model's shapes.
 
     Returns:
@@ -80,7 +81,7 @@ def to_saved_model(
     ko.export.to_saved_model(model, "serving/digits")  # Writes serving/digits/1.
     ```
     """
-    base = Path(path)
+    base, tolerance = Path(path), tolerance_for(tolerance)
     if base.is_file() or (base / "saved_model.pb").exists():
         raise FileExistsError(f"{base} is a file or a SavedModel. Expected a folder to hold numbered versions.")
     if version is None:

@@ -16,12 +16,11 @@ from keras_ocrnn.export.flatbuffer import File
 from keras_ocrnn.export.freeze import advice, freeze_cells, frozen, trace
 from keras_ocrnn.export.interface import Interface
 from keras_ocrnn.export.loops import Loop, tflite_loop
-from keras_ocrnn.export.report import FLOAT_TOLERANCE, Arrays, ExportError, Report, check, latency_ms
+from keras_ocrnn.export.report import Arrays, ExportError, Report, check, latency_ms, tolerance_for
 from keras_ocrnn.export.streaming import Stream
 from keras_ocrnn.files import PathLike, new_output
 
 QUANTIZATIONS = ("float16", "dynamic", "int8")
-QUANTIZED_TOLERANCE = 0.1
 
 
 def _unrolled_loop(cell: keras.Layer) -> Loop:
@@ -36,7 +35,7 @@ def _convert(function: Any, quantize: str | None) -> bytes:
     if quantize == "float16":
         converter.target_spec.supported_types = [tf.float16]
     try:
-        return File(converter.convert()).pack()
+        return converter.convert()
     except Exception as error:  # The converter's own error class is not public, and derives from this.
         missing = sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error))))
         cause = (
@@ -117,10 +116,7 @@ def to_tflite(
         )
     if quantize == "int8" and representative_data is None:
         raise ExportError('`quantize="int8"` needs `representative_data`, real input on which to measure ranges.')
-    if tolerance is None:
-        tolerance = QUANTIZED_TOLERANCE if quantize else FLOAT_TOLERANCE
-    if not tolerance >= 0:
-        raise ExportError(f"Argument `tolerance` must be zero or more. Received: tolerance={tolerance}")
+    tolerance = tolerance_for(tolerance, quantize)
 
     with new_output(path, overwrite) as draft:
         interface = Interface(model, input_signature, representative_data)
@@ -136,7 +132,11 @@ def to_tflite(
                 return interface(inputs)
 
         function, specs = (stream.trace(), stream.specs) if stream else (trace(whole, interface.specs), interface.specs)
-        content = _convert(function, quantize)
+        outputs = (*interface.expected[0], *(f"next_{name}" for name in (stream.states if stream else ())))
+        file = File(_convert(function, quantize))
+        file.put_in_order("inputs", specs)
+        file.put_in_order("outputs", outputs)
+        content = file.pack()
         run = functools.partial(_run, interface, stream)
         if quantize == "int8":
             content = integer.quantize(content, run)
@@ -146,6 +146,4 @@ def to_tflite(
         shapes = {name: tuple(spec.shape) for name, spec in specs.items()}
         latency = _latency(content, stream.zeros() if stream else interface.one_sequence())
         draft.write_bytes(content)
-    return Report(
-        Path(path), len(content), File(content).op_names(), error, latency, shapes, tuple(function.structured_outputs)
-    )
+    return Report(Path(path), len(content), File(content).op_names(), error, latency, shapes, outputs)

@@ -1,0 +1,1 @@
+"""The `ocrnn` command: parsing and printing only."""

@@ -1,0 +1,45 @@
+"""Export a .keras model to TFLite, to a C header or for TF Serving, and check the result."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from keras_ocrnn import export
+from keras_ocrnn.cli.reading import read_arrays, read_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a .keras file")
+    parser.add_argument(
+        "out", type=Path, help="a .tflite file, a .h header (always streaming), or else a TF Serving folder"
+    )
+    parser.add_argument("--streaming", action="store_true", help="export one time step with explicit state")
+    parser.add_argument("--quantize", choices=("float16", "dynamic", "int8"), help="int8 needs --data")
+    parser.add_argument(
+        "--data", type=Path, help="real input: a .npy file, or a .npz file with an array per input name"
+    )
+    parser.add_argument("--tolerance", type=float, help="the largest accepted error (default: 1e-4; quantised, 0.1)")
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing file")
+
+
+def run(options: argparse.Namespace) -> None:
+    kind = options.out.suffix.lower()
+    if options.quantize and kind not in (".tflite", ".h"):
+        raise ValueError(f"--quantize needs an output that ends in .tflite or .h. Received: {options.out}")
+    if options.quantize == "int8" and not options.data:
+        raise ValueError("--quantize int8 needs --data, real input on which to measure ranges.")
+    model = read_model(options.model)
+    shared = {"representative_data": options.data and read_arrays(options.data), "tolerance": options.tolerance}
+    if kind == ".tflite":
+        print(
+            export.to_tflite(
+                model, options.out, options.streaming, options.quantize, overwrite=options.overwrite, **shared
+            )
+        )
+    elif kind == ".h":
+        with tempfile.TemporaryDirectory() as folder:
+            step = export.to_tflite(model, Path(folder, "step.tflite"), True, options.quantize, **shared)
+            print(export.to_c_header(step.path, options.out, overwrite=options.overwrite))
+        print(f"  over whole sequences, the error from Keras is {step.error:.1e} of the largest output")
+    else:
+        print(export.to_saved_model(model, options.out, options.streaming, **shared))

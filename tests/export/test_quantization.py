@@ -1,0 +1,142 @@
+"""Quantised files, and TFLite Micro."""
+
+import shutil
+import subprocess
+
+import keras
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+from helpers import array, assert_close, rotation
+from hypothesis import given
+from hypothesis import strategies as st
+from keras import layers
+from zoo import STREAMING, WHOLE, floats, rnn, run_tflite, sequential
+
+import keras_ocrnn as ko
+from keras_ocrnn.export import ExportError, StreamingRunner, rounding
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "model.tflite"
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(
+    ("quantize", "shrink", "tolerance"), [("float16", 1.8, 2e-3), ("dynamic", 3, 0.05), ("int8", 3, 0.05)]
+)
+def test_long_memory_survives(quantize, shrink, tolerance, streaming, file):
+    model = sequential(ko.OrRNN(192), layers.Dense(10))
+    cell = model.layers[0].cell
+    cell.recurrent_kernel.assign_add(keras.random.normal(cell.recurrent_kernel.shape, stddev=0.05))
+    x, unseen = np.split(floats(8, 800), 2)
+    full = ko.export.to_tflite(model, file.with_name("float.tflite"), streaming)
+    report = ko.export.to_tflite(model, file, streaming, quantize, x)
+    assert report.size * shrink < full.size
+    assert 0 < report.error < tolerance
+    assert_close(
+        StreamingRunner(file).run(unseen)[:, -1] if streaming else run_tflite(report, unseen), model(unseen), tolerance
+    )
+
+
+@pytest.mark.parametrize("name", sorted(set(WHOLE) - {"positive bias"}))
+def test_every_model_runs_in_integers(name, file):
+    build, inputs = WHOLE[name]
+    model = build()
+    report = ko.export.to_tflite(model, file, quantize="int8", representative_data=inputs(64, 20))
+    assert_close(run_tflite(report, inputs(3, 11)), model(inputs(3, 11)), 0.05)
+
+
+def test_an_integer_step_computes_nothing_in_float(file):
+    ko.export.to_tflite(STREAMING["causal convolution"][0](), file, True, "int8", floats(16, 20))
+    interpreter = Interpreter(model_path=str(file))
+    types = {tensor["index"]: tensor["dtype"] for tensor in interpreter.get_tensor_details()}
+    in_float = {op["op_name"] for op in interpreter._get_ops_details() if types[op["outputs"][0]] == np.float32}
+    assert in_float <= {
+        "DEQUANTIZE",
+        "EXPAND_DIMS",
+        "RESHAPE",
+        "CONCATENATION",
+        "STRIDED_SLICE",
+        "SPACE_TO_BATCH_ND",
+        "BATCH_TO_SPACE_ND",
+    }
+
+
+@given(st.integers(1, 20), st.integers(0, 99))
+def test_the_split_adds_up_to_w(n, seed):
+    matrix = np.random.default_rng(seed).normal(size=(n, n)).astype("float32")
+    own, partner, rest = rounding.split(matrix)
+    swap = np.eye(n + n % 2)[np.arange(n + n % 2) ^ 1][:n, :n]
+    assert_close(np.diag(own) + swap * partner + rest, matrix, 1e-7)
+
+
+def test_shaped_rounding_beats_nearest_rounding_on_a_dense_matrix(rng):
+    half = rng.normal(size=(128, 128)) / 8
+    matrix = rotation("sco", half - half.T).astype("float32")
+    rest = rounding.split(matrix)[2]
+    step, shaped = np.abs(rest).max(0) / 127, rounding.to_int8_grid(rest, matrix)
+    assert_close(shaped / (np.abs(shaped).max(0) / 127), np.round(shaped / step), 1e-6)
+
+    def drift(rounded):
+        exact, near = (np.linalg.matrix_power(array(m), 784) for m in (matrix, matrix - rest + rounded))
+        return np.linalg.norm(near - exact) / np.linalg.norm(exact)
+
+    assert drift(shaped) < drift(np.round(rest / step) * step) / 4
+
+
+@pytest.mark.parametrize(("quantize", "tolerance"), [(None, 1e-4), ("int8", 0.05)])
+@pytest.mark.parametrize("name", ["layer", "spellings", "beside LSTM", "causal convolution", "masked"])
+def test_tflite_micro_streams_within_the_reported_arena(name, quantize, tolerance, file):
+    runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+    model, x = STREAMING[name][0](), floats(32, 30)
+    states = list(ko.export.to_tflite(model, file, True, quantize, x).inputs.values())[1:]
+    report = ko.export.to_c_header(file, file.with_suffix(".h"))
+    micro = runtime.Interpreter.from_file(str(file), arena_size=report.arena_size)
+    states = [np.zeros((1, *shape[1:]), "float32") for shape in states]
+    for t in range(30):
+        for index, value in enumerate([x[:1, t], *states]):
+            micro.set_input(value, index)
+        micro.invoke()
+        output, *states = (micro.get_output(index) for index in range(1 + len(states)))
+    expected = model(x[:1])
+    assert_close(output, expected[:, -1] if expected.ndim == 3 else expected, tolerance)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Needs a C++ compiler.")
+def test_the_header_compiles_and_holds_the_file(file, tmp_path):
+    pytest.importorskip("tflite_micro")
+    ko.export.to_tflite(sequential(rnn()), file, streaming=True)
+    ko.export.to_c_header(file, tmp_path / "net.h", name="net")
+    (tmp_path / "main.cc").write_text("""
+#include <stdio.h>
+#include "net.h"
+struct Resolver {
+  int count = 0;
+  void AddAdd() { count++; } void AddFullyConnected() { count++; } void AddMaximum() { count++; }
+  void AddMinimum() { count++; } void AddSub() { count++; } void AddExpandDims() { count++; } void AddReshape() { count++; }
+};
+int main() {
+  Resolver resolver;
+  NET_ADD_OPS(resolver);
+  fwrite(net_data, 1, NET_SIZE, stdout);
+  return !(resolver.count == NET_OP_COUNT && NET_STATE_0_INDEX == 1 && NET_STATE_0_LENGTH == 6 && NET_OUTPUT_INDEX == 0);
+}
+""")
+    subprocess.run(["g++", "-Wall", "-Werror", "main.cc", "-o", "main"], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "main"], capture_output=True, check=True).stdout == file.read_bytes()
+
+
+def test_files_that_micro_cannot_run_are_refused(file):
+    pytest.importorskip("tflite_micro")
+    model, header = sequential(rnn()), file.with_suffix(".h")
+    for options, message in ({}, "no streaming step"), ({"streaming": True, "quantize": "float16"}, "DEQUANTIZE"):
+        ko.export.to_tflite(model, file, overwrite=True, **options)
+        with pytest.raises(ExportError, match=message):
+            ko.export.to_c_header(file, header)
+    for content, message in (file.read_bytes()[:300], "cut short"), (b"", "not a TFLite file"):
+        file.write_bytes(content)
+        with pytest.raises(ExportError, match=message):
+            ko.export.to_c_header(file, header)
+    assert not header.exists()
