@@ -19,7 +19,7 @@ if ON_TENSORFLOW:
     )
 
 
-collect_ignore = [] if ON_TENSORFLOW else ["export"]
+collect_ignore = [] if ON_TENSORFLOW else ["export", "test_distributed.py"]
 
 
 def pytest_collection_modifyitems(config, items):

@@ -37,6 +37,11 @@ def cell_of(layer):
     return getattr(layer, "cell", layer)
 
 
+def base_of(cell):
+    base = array(cell.base_point)
+    return np.diag(base) if base.ndim == 1 else base
+
+
 def array(tensor):
     return np.asarray(keras.ops.convert_to_numpy(tensor), "float64")
 

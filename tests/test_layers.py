@@ -10,6 +10,7 @@ from helpers import (
     SPELLINGS,
     array,
     assert_close,
+    base_of,
     cell_of,
     finite_differences,
     gradients,
@@ -101,7 +102,7 @@ def test_gradients_match_finite_differences(spelling, kind, path, x, mask, rng):
     def loss(x, h, kernel, stored, bias):
         upper = np.zeros((5, 5))
         upper[np.triu_indices(5, 1)] = stored * cell.parametrization.scale
-        w, total = rotation(kind, upper - upper.T) * array(cell.signs), 0
+        w, total = rotation(kind, upper - upper.T) @ base_of(cell), 0
         for t in range(7):
             h = np.where(mask[:, t, None], modrelu(x[:, t] @ kernel + h @ w, bias), h)
             total += np.sum(h * weights[:, t])
@@ -219,7 +220,7 @@ def test_mixed_precision(spelling, policy, tolerance, path, x):
 def test_float64(spelling, kind, x):
     layer = make(spelling, 5, kind, dtype="float64", **lively(5))
     found, cell = layer(x.astype("float64")), cell_of(layer)
-    assert_close(cell.recurrent_matrix(), rotation(kind, array(cell.skew_matrix())) * array(cell.signs), 1e-12)
+    assert_close(cell.recurrent_matrix(), rotation(kind, array(cell.skew_matrix())) @ base_of(cell), 1e-12)
     assert_close(found, reference(cell, x.astype("float64"))[1], 1e-12)
 
 

@@ -5,7 +5,7 @@ import json
 import keras
 import numpy as np
 import pytest
-from helpers import KINDS, SPELLINGS, array, assert_close, cell_of, lively, make, reference, run_python
+from helpers import KINDS, SPELLINGS, assert_close, base_of, cell_of, lively, make, reference, run_python
 
 import keras_ocrnn as ko
 
@@ -113,7 +113,7 @@ def test_a_weights_file_carries_d(spelling, data, tmp_path):
     model, other = functional(make(spelling, 5, negative_ones=3)), functional(make(spelling, 5, negative_ones=0))
     model.save_weights(tmp_path / "model.weights.h5")
     other.load_weights(tmp_path / "model.weights.h5")
-    assert array(cell_of(other.layers[1]).signs).tolist() == [-1, -1, -1, 1, 1]
+    assert base_of(cell_of(other.layers[1])).diagonal().tolist() == [-1, -1, -1, 1, 1]
     assert_close(other(data[0]), model(data[0]), 0)
 
 

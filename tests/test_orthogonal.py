@@ -4,7 +4,17 @@ import keras
 import numpy as np
 import pytest
 import scipy.linalg
-from helpers import CELLS, KINDS, array, assert_close, finite_differences, gradients, orthogonality_error, rotation
+from helpers import (
+    CELLS,
+    KINDS,
+    array,
+    assert_close,
+    base_of,
+    finite_differences,
+    gradients,
+    orthogonality_error,
+    rotation,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,7 +46,7 @@ def squeezed(omega):
 
 
 def expected_matrix(kind, omega, cell):
-    return rotation(kind, squeezed(omega) if kind == "or" else omega) * array(cell.signs)
+    return rotation(kind, squeezed(omega) if kind == "or" else omega) @ base_of(cell)
 
 
 class Matrix(keras.Layer):

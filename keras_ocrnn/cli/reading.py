@@ -17,7 +17,8 @@ def read_model(path: Path) -> keras.Model:
         return keras.saving.load_model(path.resolve(), compile=False, safe_mode=True)
     except (KeyError, TypeError, zipfile.BadZipFile) as error:
         raise ValueError(
-            f"Keras cannot load {path}. If the model has classes of your own, use it from Python. Keras says: {str(error)[:300]}"
+            f"Keras cannot load {path}. If the model has classes of your own, use it from Python. "
+            f"Keras says: {str(error)[:300]}"
         ) from error
 
 

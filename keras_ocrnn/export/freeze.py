@@ -17,14 +17,8 @@ import tensorflow as tf
 from keras_ocrnn.export import rounding
 from keras_ocrnn.export.loops import Loop
 from keras_ocrnn.rnn.activations import modrelu
-from keras_ocrnn.rnn.cells import OrthogonalCell
+from keras_ocrnn.rnn.cell import OrthogonalCell, all_layers, find_cells
 from keras_ocrnn.rnn.recurrence import Options, single_state
-
-
-def all_layers(layer: keras.Layer) -> list[Any]:
-    """`layer` and every layer inside it, outer ones first."""
-    # Keras has no public walk that enters layers which are not models; tests/test_export.py guards this one.
-    return list(layer._flatten_layers())
 
 
 @contextlib.contextmanager
@@ -105,13 +99,13 @@ class FrozenCell:
 
 def freeze_cells(model: keras.Model, quantize: str | None = None) -> dict[int, FrozenCell]:
     """Each orthogonal cell of the model, by `id`. Call this outside any graph."""
-    return {id(c): FrozenCell(c, quantize) for c in all_layers(model) if isinstance(c, OrthogonalCell) and c.built}
+    return {id(c): FrozenCell(c, quantize) for c in find_cells(model)}
 
 
 def advice(cells: dict[int, FrozenCell]) -> str:
     """A likely reason, if there is one, why an export of these cells disagrees with Keras."""
     if any(c.cell.activation is modrelu and c.bias is not None and c.bias.max() > 0 for c in cells.values()):
-        return "A positive modReLU bias makes a jump at zero, which magnifies rounding: train with the default `bias_constraint`."
+        return "A positive modReLU bias makes a jump that magnifies rounding: train with the default `bias_constraint`."
     return ""
 
 
@@ -158,6 +152,15 @@ def _recur(
     return outputs if options.return_sequences else state[place], keras.tree.pack_sequence_as(initial, state[:count])
 
 
+def _mask(layer: Any, inputs: Any, mask: Any = None) -> Any:
+    """`Masking`'s mask, without the REDUCE_ANY that TFLite Micro lacks."""
+    return tf.reduce_max(tf.cast(inputs != layer.mask_value, tf.float32), -1) > 0
+
+
+def _masked(layer: Any, inputs: Any) -> Any:
+    return inputs * tf.expand_dims(tf.cast(_mask(layer, inputs), inputs.dtype), -1)
+
+
 def _time_distributed(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
     """One call on all steps, where Keras writes out a call per step."""
 
@@ -190,6 +193,8 @@ def frozen(model: keras.Model, cells: dict[int, FrozenCell], loop_for: Callable[
                 return output, output, states
 
             return {"inner_loop": inner_loop}
+        if type(layer) is keras.layers.Masking:
+            return {"compute_mask": functools.partial(_mask, layer), "call": functools.partial(_masked, layer)}
         if isinstance(layer, keras.layers.TimeDistributed):
             return {"call": functools.partial(_time_distributed, layer)}
         return {}

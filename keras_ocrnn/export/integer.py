@@ -26,6 +26,8 @@ _MOVING = {
     "RESHAPE": 1, "SQUEEZE": 1, "EXPAND_DIMS": 1, "TRANSPOSE": 5, "CONCATENATION": 3, "PAD": 3, "SPLIT": 4,
     "STRIDED_SLICE": 4, "SLICE": 4, "REVERSE_V2": 1, "SELECT_V2": 1,
 }  # fmt: skip
+# What follows from these spans too many orders of magnitude, and stays in float up to the next weights.
+_WIDE = {"SQUARE", "SQUARED_DIFFERENCE", "SQRT", "RSQRT", "EXP", "LOG", "POW", "DIV"}
 _VERSIONS = _WEIGHTED | _RESCALING | _UNIT_RANGE | _SAME_SCALE | _MOVING
 
 
@@ -87,6 +89,7 @@ class _Rewriter:
         self.graph, self.peaks = graph, peaks
         self.integers: dict[int, dict[float, int]] = {}  # By float tensor and scale; the first is its own.
         self.integer_only: set[int] = set()
+        self.wide: set[int] = set()
 
     def scale(self, index: int) -> float:
         if index in self.integers:
@@ -125,6 +128,9 @@ class _Rewriter:
 
     def _can_convert(self, op: Any, name: str) -> bool:
         graph = self.graph
+        if name in _WIDE or (name not in _WEIGHTED and self.wide.intersection(op.inputs)):
+            self.wide.update(op.outputs)
+            return False
         if name not in _VERSIONS or not graph.is_float(op.outputs[0]):
             return False
         if name in _WEIGHTED:

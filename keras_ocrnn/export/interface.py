@@ -9,8 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ocrnn.export.freeze import all_layers, at_rest
+from keras_ocrnn.export.freeze import at_rest
 from keras_ocrnn.export.report import Arrays, ExportError
+from keras_ocrnn.rnn.cell import all_layers
 
 MAX_SAMPLES = 256
 MAX_WEIGHT_BYTES = 2**30  # Both formats are single buffers of at most 2 GB.
@@ -74,19 +75,32 @@ def _signature_of(model: keras.Model, example: Any) -> Any:
     return free
 
 
-def _batches(data: Any, input_count: int) -> Iterator[Any]:
-    """Arrays in the structure of the model's input, from arrays or from an iterable of batches."""
+def _batches(data: Any, specs: dict[str, tf.TensorSpec]) -> Iterator[Arrays]:
+    """Checked arrays by input name, from arrays or from an iterable of batches or of single sequences."""
     if callable(data):
         data = data()
-    whole = (
-        hasattr(data, "__array__")
-        or isinstance(data, dict)
-        or (isinstance(data, list | tuple) and len(data) == input_count)
-    )
+    listed = isinstance(data, list | tuple) and len(data) == len(specs)
+    whole = listed or isinstance(data, dict | str) or hasattr(data, "__array__") or not isinstance(data, Iterable)
+    wanted = [spec.shape for spec in specs.values()]
     for batch in [data] if whole else data:
-        if isinstance(batch, tuple) and len(keras.tree.flatten(batch)) > input_count:
+        if isinstance(batch, tuple) and len(keras.tree.flatten(batch)) > len(specs):
             batch = batch[0]  # Drops the targets.
-        yield keras.tree.map_structure(np.asarray, batch)
+        if isinstance(batch, dict) and batch.keys() == specs.keys():
+            batch = [batch[name] for name in specs]
+        arrays = [np.asarray(array) for array in keras.tree.flatten(batch)]
+        if not whole and [array.ndim + 1 for array in arrays] == [shape.rank for shape in wanted]:
+            arrays = [array[None] for array in arrays]
+        shapes = [array.shape for array in arrays]
+        if len(shapes) != len(wanted) or not all(
+            s and w[1:].is_compatible_with(s[1:]) and s[0] == shapes[0][0] for s, w in zip(shapes, wanted, strict=True)
+        ):
+            raise ExportError(
+                f"Expected `representative_data` with shapes {list(map(tuple, wanted))}. Received shapes: {shapes}"
+            )
+        for array, spec in zip(arrays, specs.values(), strict=True):
+            if spec.dtype != tf.string and not (array.dtype.kind in "biuf" and np.isfinite(array).all()):
+                raise ExportError("`representative_data` must hold finite numbers, and it holds NaN, infinity or text.")
+        yield dict(zip(specs, arrays, strict=True))
 
 
 class Interface:
@@ -136,6 +150,8 @@ class Interface:
         rng, batch = np.random.default_rng(0), {}
         tokens = any(isinstance(layer, keras.layers.Embedding) for layer in all_layers(self.model))
         for name, spec in self.specs.items():
+            if spec.dtype == tf.string:
+                raise ExportError(f"Input `{name}` is text. Pass `representative_data` to check the export on.")
             shape = [size or (_TRIAL_LENGTH if axis else 3) for axis, size in enumerate(spec.shape)]
             values = rng.uniform(0, 2 if tokens or not spec.dtype.is_floating else 1, shape)
             if len(shape) > 2:
@@ -144,34 +160,17 @@ class Interface:
         return batch
 
     def _read(self, data: Any) -> list[Arrays]:
+        """The first `MAX_SAMPLES` sequences, in batches that the model takes."""
         samples, room = [], MAX_SAMPLES
         fixed = next(iter(self.specs.values())).shape[0]
-        for batch in _batches(data, len(self.specs)):
-            if isinstance(batch, dict) and batch.keys() == self.specs.keys():
-                batch = [batch[name] for name in self.specs]
-            arrays = keras.tree.flatten(batch)
-            shapes, wanted = [a.shape for a in arrays], [spec.shape for spec in self.specs.values()]
-            fits = len(shapes) == len(wanted) and all(
-                s and w[1:].is_compatible_with(s[1:]) and s[0] == shapes[0][0]
-                for s, w in zip(shapes, wanted, strict=True)
-            )
-            if not fits:
-                raise ExportError(
-                    f"Expected `representative_data` with shapes {list(map(tuple, wanted))}. Received shapes: {shapes}"
-                )
-            if not all(a.dtype.kind in "biuf" and np.isfinite(a).all() for a in arrays):
-                raise ExportError("`representative_data` must hold finite numbers, and it holds NaN, infinity or text.")
-            count = min(len(arrays[0]), max(room, fixed or 0))
+        dtypes = {name: spec.dtype.as_numpy_dtype for name, spec in self.specs.items()}
+        for batch in _batches(data, self.specs):
+            count = min(len(next(iter(batch.values()))), max(room, fixed or 0))
             count -= count % (fixed or 1)
             for start in range(0, count, fixed or _BATCH):
                 rows = slice(start, min(start + (fixed or _BATCH), count))
-                samples.append(
-                    {
-                        name: np.ascontiguousarray(a[rows], spec.dtype.as_numpy_dtype)
-                        for (name, spec), a in zip(self.specs.items(), arrays, strict=True)
-                    }
-                )
-            room -= count
+                samples.append({name: np.ascontiguousarray(a[rows], dtypes[name]) for name, a in batch.items()})
+            room -= count or 1
             if room <= 0:
                 break
         if not samples:

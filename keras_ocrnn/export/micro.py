@@ -51,16 +51,16 @@ def _trial(tflite_path: Path) -> tuple[int, float]:
         raise ExportError('Measuring the arena needs TFLite Micro. In a clone, run: pip install ".[micro]"')
     script = Path(__file__).with_name("micro_trial.py")
     done = subprocess.run([sys.executable, "-P", script, tflite_path], capture_output=True, text=True)
-    if done.returncode:
+    if not done.stdout:
         reason = done.stderr.partition("Traceback")[0].strip() or done.stderr.strip()
         raise ExportError(
             f'TFLite Micro, which takes float and "int8" files, cannot run {tflite_path}: {reason[-500:]}'
         )
-    findings = json.loads(done.stdout)
-    error = max(relative_error(np.array(micro), np.array(lite)) for micro, lite in findings["outputs"])
+    outputs, *_, arena = done.stdout.splitlines()
+    error = max(relative_error(np.array(micro), np.array(lite)) for micro, lite in json.loads(outputs))
     if error > _TOLERANCE:
         raise ExportError(f"TFLite Micro differs from LiteRT by {error:.2g} of the largest output on {tflite_path}.")
-    return findings["arena"], error
+    return int(arena), error
 
 
 def _header(file: File, content: bytes, name: str, arena: int) -> str:

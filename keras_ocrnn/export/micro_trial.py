@@ -1,6 +1,7 @@
-"""A script: runs a streaming file in TFLite Micro beside LiteRT, and prints the findings as JSON.
+"""A script: runs a streaming file in TFLite Micro beside LiteRT, and prints the findings.
 
-It has a process of its own because the runtime reports on stderr and aborts on some models.
+The first line has both runtimes' outputs as JSON. Each further line is a smaller arena that worked.
+It has a process of its own because the runtime reports on stderr, and may abort when out of room.
 """
 
 import json
@@ -12,20 +13,8 @@ from ai_edge_litert.interpreter import Interpreter
 from tflite_micro.python.tflite_micro import runtime
 
 
-def _fits(content: bytes, arena: int) -> bool:
-    try:
-        runtime.Interpreter.from_bytes(content, arena_size=arena)
-    except RuntimeError:
-        return False
-    return True
-
-
 def main(path: str) -> None:
-    content = Path(path).read_bytes()
-    runtime.Interpreter.from_bytes(content, arena_size=2**26).invoke()
-    arena = 2048
-    while not _fits(content, arena):
-        arena += arena // 512 * 16
+    content, arena = Path(path).read_bytes(), 2**26
     micro, lite = runtime.Interpreter.from_bytes(content, arena_size=arena), Interpreter(model_content=content)
     lite.allocate_tensors()
     rng = np.random.default_rng(0)
@@ -38,7 +27,11 @@ def main(path: str) -> None:
     pairs = [
         (micro.get_output(i), lite.get_tensor(detail["index"])) for i, detail in enumerate(lite.get_output_details())
     ]
-    print(json.dumps({"arena": arena, "outputs": [[array.ravel().tolist() for array in pair] for pair in pairs]}))
+    print(json.dumps([[array.ravel().tolist() for array in pair] for pair in pairs]))
+    while True:  # Until the arena is too small, which ends the process one way or another.
+        print(arena, flush=True)
+        arena -= max(arena // 512, 1) * 16
+        runtime.Interpreter.from_bytes(content, arena_size=arena).invoke()
 
 
 if __name__ == "__main__":

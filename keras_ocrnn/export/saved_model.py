@@ -99,7 +99,7 @@ def to_saved_model(
 
         signatures = {"serving_default": trace(whole, interface.specs)}
         one = interface.one_sequence()
-        requests = {"serving_default": {name: np.zeros_like(array) for name, array in one.items()}}
+        requests = {"serving_default": {name: tf.zeros_like(array).numpy() for name, array in one.items()}}
         if streaming:
             stream = Stream(interface, cells, tensorflow_loop)
             signatures["streaming"], requests["streaming"] = stream.trace(), stream.zeros()

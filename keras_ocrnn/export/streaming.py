@@ -9,10 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ocrnn.export.freeze import FrozenCell, all_layers, frozen, replaced, trace
+from keras_ocrnn.export.freeze import FrozenCell, frozen, replaced, trace
 from keras_ocrnn.export.interface import Interface
 from keras_ocrnn.export.loops import Loop, Step
 from keras_ocrnn.export.report import Arrays, ExportError, relative_error
+from keras_ocrnn.rnn.cell import all_layers
 
 _PROBE_LENGTH = 11
 
@@ -21,6 +22,11 @@ def _refusal(layer: keras.Layer, reason: str) -> ExportError:
     return ExportError(
         f"Layer '{layer.name}' ({type(layer).__name__}) cannot stream: {reason}. Export with `streaming=False`."
     )
+
+
+def _without_time(call: Callable[..., Any], x: Any, training: Any = None) -> Any:
+    """Calls `Dense` in 2D. In 3D it works out shapes as it runs, with operators that TFLite Micro lacks."""
+    return tf.expand_dims(call(tf.squeeze(x, 1)), 1) if x.shape[1:-1] == [1] else call(x)
 
 
 class Stream:
@@ -86,11 +92,14 @@ class Stream:
         with frozen(self.interface.model, self._cells, loop_for), contextlib.ExitStack() as stack:
             for layer in self._layers:
                 if isinstance(layer, keras.Model):
-                    # Not public, but a model has no other way to drop its declared length. tests/test_streaming.py guards it.
+                    # Not public, but a model has no other way to drop its declared length.
+                    # tests/export/test_streaming.py guards it.
                     stack.enter_context(replaced(layer, _assert_input_compatibility=lambda _: None))
                 causal = (
                     isinstance(layer, keras.layers.Conv1D) and layer.padding == "causal" and layer.kernel_size[0] > 1
                 )
+                if stepping and type(layer) is keras.layers.Dense:
+                    stack.enter_context(replaced(layer, call=functools.partial(_without_time, layer.call)))
                 if stepping and causal:
                     stack.enter_context(replaced(layer, call=functools.partial(self._convolve, layer, layer.call)))
             yield
@@ -139,7 +148,8 @@ class Stream:
                 raise _refusal(layer, "it needs more than one time step at once")
             for i, array in enumerate(expected):
                 parts = [outputs[i] for _, outputs in found]
-                joined = parts[-1] if parts[-1].shape == array.shape or array.ndim < 2 else np.concatenate(parts, 1)
+                timed = array.shape[1:2] == (_PROBE_LENGTH,) and parts[0].shape[1:2] == (1,)
+                joined = np.concatenate(parts, 1) if timed else parts[-1]
                 # Rounding stays far below this, and the finished export is checked more finely.
                 if relative_error(joined, array) > 1e-3:
                     raise _refusal(

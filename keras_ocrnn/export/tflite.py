@@ -120,7 +120,7 @@ def to_tflite(
 
     with new_output(path, overwrite) as draft:
         interface = Interface(model, input_signature, representative_data)
-        if other := next((w for w in model.weights if w.dtype in ("float16", "bfloat16", "float64")), None):
+        for other in (w for w in model.weights if w.dtype in ("float16", "bfloat16", "float64")):
             raise ExportError(
                 f"TFLite needs float32 or mixed-precision layers, and weight '{other.path}' is {other.dtype}."
             )

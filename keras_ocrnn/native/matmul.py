@@ -6,6 +6,7 @@ weights are laid out once per sequence, and each thread multiplies its own share
 
 from typing import Any
 
+import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
@@ -14,9 +15,12 @@ from keras_ocrnn.native.simd import (
     POINTER,
     REGISTERS,
     VECTOR_IR,
+    at,
     broadcast,
     call_llvm,
     kernel,
+    padded,
+    writes,
 )
 
 # A tile of the result stays in registers, beside one row of `b` and one number of `a`.
@@ -135,3 +139,18 @@ def matmul(
             )
             i += height
         j += width
+
+
+@kernel(writes(3))
+def _square_product(work: np.ndarray) -> None:
+    _, n, stride = work.shape
+    matmul(n, n, n, at(work, 0, 0, 0), stride, 1, at(work, 1, 0, 0), stride, at(work, 2, 0, 0), stride, False)
+
+
+def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a @ b` for square matrices. NumPy's would leave BLAS threads spinning on the kernels' cores."""
+    n = len(a)
+    work = padded(3, n, n)
+    work[0, :, :n], work[1, :, :n] = a, b
+    _square_product(work)
+    return work[2, :, :n].copy()

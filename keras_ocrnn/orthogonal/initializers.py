@@ -1,6 +1,7 @@
 """Initial values for Ω."""
 
 import math
+import random
 from typing import Any
 
 import keras
@@ -38,8 +39,8 @@ class BlockDiagonal(keras.initializers.Initializer):
     def __call__(self, shape: tuple[int, ...], dtype: Any = None) -> Any:
         if len(shape) != 2 or shape[0] != shape[1]:
             raise ValueError(f"`BlockDiagonal` makes square matrices. Received: shape={shape}")
-        # NumPy's global generator is the one that `keras.utils.set_random_seed` seeds.
-        generator = np.random.default_rng(np.random.randint(2**31) if self.seed is None else self.seed)
+        # `keras.utils.set_random_seed` seeds Python's generator.
+        generator = np.random.default_rng(random.getrandbits(64) if self.seed is None else self.seed)
         rows = np.arange(0, shape[0] - 1, 2)
         upper = np.zeros(shape)
         upper[rows, rows + 1] = RETRACTIONS[self.retraction].singular_value(

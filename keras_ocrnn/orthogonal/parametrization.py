@@ -1,6 +1,9 @@
-"""From the stored weights to W = R(Ω) D, on either path."""
+"""From the stored weights to W = R(Ω) B, on either path.
 
-from typing import TYPE_CHECKING, Any
+The base point B is an orthogonal matrix, or a vector that stands for the diagonal matrix D.
+"""
+
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -9,22 +12,32 @@ from keras_ocrnn.native.choice import tuned_here
 from keras_ocrnn.orthogonal import spectral
 from keras_ocrnn.orthogonal.retractions import Retraction
 
-if TYPE_CHECKING:
-    from keras_ocrnn.orthogonal.schur import Factors
-
 # Radians of rotation per stored unit, near Ω = 0. An optimiser such as Adam moves every weight by
 # about its learning rate, and W is applied once per time step, so W must move more slowly than the
 # rest. Saved weights depend on this number.
 RADIANS_PER_UNIT = 0.2
 
 
+class _Built(NamedTuple):
+    key: tuple[bytes, bytes]
+    factors: Any
+    base: np.ndarray  # A vector if B is diagonal.
+    matrix: np.ndarray
+
+
+def _times(matrix: np.ndarray, base: np.ndarray) -> np.ndarray:
+    from keras_ocrnn.native.matmul import product
+
+    return matrix * base if base.ndim == 1 else product(matrix, base)
+
+
 class Parametrization:
-    """One layer's map from Ω's stored upper triangle, and D's diagonal, to W."""
+    """One layer's map from Ω's stored upper triangle and the base point to W."""
 
     def __init__(self, retraction: Retraction) -> None:
         self.retraction = retraction
         self.scale = RADIANS_PER_UNIT / abs(float(retraction.slope(np, 0.0)))
-        self._last: tuple[bytes, Factors] | None = None
+        self._last: _Built | None = None
 
     def pack(self, omega: Any) -> Any:
         """The stored form of Ω, of which only the strict upper triangle is read."""
@@ -35,36 +48,51 @@ class Parametrization:
         """Ω."""
         return spectral.skew(stored * self.scale, n)
 
-    def portable(self, stored: Any, signs: Any) -> Any:
+    def portable(self, stored: Any, base: Any) -> Any:
         """W, in `keras.ops`."""
-        return spectral.retract(self.skew(stored, signs.shape[0]), self.retraction) * signs
+        rotation = spectral.retract(self.skew(stored, base.shape[0]), self.retraction)
+        return rotation * base if len(base.shape) == 1 else rotation @ base
 
-    def factors(self, stored: np.ndarray, signs: np.ndarray) -> "Factors":
-        """W, in NumPy. It is remembered for the backward pass, and for `predict`'s next batch."""
-        from keras_ocrnn.orthogonal import schur
+    def _build(self, stored: np.ndarray, base: np.ndarray) -> _Built:
+        """Remembered for the backward pass, and for `predict`'s next batch."""
+        key, last = (stored.tobytes(), base.tobytes()), self._last
+        if last is None or last.key != key:
+            from keras_ocrnn.orthogonal import schur
 
-        key, last = stored.tobytes() + signs.tobytes(), self._last
-        if last is None or last[0] != key:
-            self._last = last = key, schur.factorize(stored, signs, self.retraction, self.scale)
-        return last[1]
+            if last and last.key[1] == key[1]:
+                base = last.base
+            else:
+                base = (
+                    base.diagonal()
+                    if base.ndim == 2 and np.count_nonzero(base) == len(base) and base.diagonal().all()
+                    else base
+                ).copy()
+            factors = schur.factorize(stored, len(base), self.retraction, self.scale)
+            self._last = last = _Built(key, factors, base, _times(factors.rotation, base))
+        return last
 
-    def gradient(self, stored: np.ndarray, signs: np.ndarray, upstream: np.ndarray) -> np.ndarray:
+    def matrix(self, stored: np.ndarray, base: np.ndarray) -> np.ndarray:
+        """W, in NumPy. The caller must not write to it."""
+        return self._build(stored, base).matrix
+
+    def gradient(self, stored: np.ndarray, base: np.ndarray, upstream: np.ndarray) -> np.ndarray:
         """The gradient for `stored` from that for W, in NumPy."""
         from keras_ocrnn.orthogonal import schur
 
-        return schur.gradient(upstream, self.factors(stored, signs), signs, self.retraction, self.scale)
+        built = self._build(stored, base)
+        return schur.gradient(_times(upstream, built.base.T), built.factors, self.retraction, self.scale)
 
-    def __call__(self, stored: Any, signs: Any) -> Any:
+    def __call__(self, stored: Any, base: Any) -> Any:
         """W, by the fastest path that is safe here."""
         if keras.backend.standardize_dtype(stored.dtype) != "float32" or not tuned_here():
-            return self.portable(stored, signs)
+            return self.portable(stored, base)
         from keras_ocrnn.native import bridge
 
         return bridge.apply(
-            lambda stored, signs: [self.factors(stored, signs).matrix.copy()],
-            lambda stored, signs, _, upstream: [self.gradient(stored, signs, upstream)],
-            lambda stored, signs: [self.portable(stored, signs)],
+            lambda stored, base: [self.matrix(stored, base).copy()],
+            lambda stored, base, _, upstream: [self.gradient(stored, base, upstream)],
+            lambda stored, base: [self.portable(stored, base)],
             inputs=[stored],
-            constants=[signs],
-            shapes=[(signs.shape[0],) * 2],
+            constants=[base],
+            shapes=[(base.shape[0],) * 2],
         )[0]

@@ -223,35 +223,32 @@ def _fold(shares: np.ndarray, n: int, scale: float, upper: np.ndarray) -> None:
 
 
 class Factors(NamedTuple):
-    """W, and what its gradient needs."""
+    """R(Ω), and what its gradient needs."""
 
-    matrix: np.ndarray
+    rotation: np.ndarray
     basis: np.ndarray
     sigma: np.ndarray
     angle: np.ndarray
 
 
-def factorize(stored: np.ndarray, signs: np.ndarray, retraction: Retraction, scale: float) -> Factors:
-    """W = R(Ω) D, where `scale * stored` is Ω's upper triangle and `signs` is D's diagonal."""
-    n = len(signs)
+def factorize(stored: np.ndarray, n: int, retraction: Retraction, scale: float) -> Factors:
+    """R(Ω), where `scale * stored` is the upper triangle of the n x n matrix Ω."""
     size = n + n % 2
     basis, scratch, sigma = padded(size, size), padded(2 * size + 4, size), np.zeros(size // 2)
     _decompose(stored, n, basis, sigma, scratch[:size], scratch[size:])
     sigma *= scale
     angle = retraction.angle(np, sigma)
     _rotate(basis, angle, scratch[:size], scratch[size:])
-    return Factors(scratch[size : size + n, :n] * signs, basis, sigma, angle)
+    return Factors(scratch[size : size + n, :n], basis, sigma, angle)
 
 
-def gradient(
-    upstream: np.ndarray, factors: Factors, signs: np.ndarray, retraction: Retraction, scale: float
-) -> np.ndarray:
-    """The gradient for `stored`, given the gradient for W."""
-    n, basis = len(signs), factors.basis
+def gradient(upstream: np.ndarray, factors: Factors, retraction: Retraction, scale: float) -> np.ndarray:
+    """The gradient for `stored`, given the gradient for R(Ω)."""
+    n, basis = len(upstream), factors.basis
     size, planes, slope = len(basis), len(factors.sigma), retraction.slope(np, factors.sigma)
     parts = threads.count(8 * size**3, min(planes, 8))
     work = padded(4 + parts, size, size)
-    np.multiply(upstream, signs, out=work[0, :n, :n])
+    work[0, :n, :n] = upstream
     work[1, :, :size] = basis[:, :size].T
 
     def share(i: int) -> None:

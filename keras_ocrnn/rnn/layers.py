@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 import keras
 
 from keras_ocrnn.rnn import recurrence
-from keras_ocrnn.rnn.cells import OrRNNCell, OrthogonalCell, PdRNNCell, ScoRNNCell
+from keras_ocrnn.rnn.cell import OrthogonalCell
+from keras_ocrnn.rnn.cells import OrRNNCell, PdRNNCell, ScoRNNCell
 
 _CELL_ARGUMENTS = (
     "units", "activation", "use_bias", "kernel_initializer", "recurrent_initializer", "bias_initializer",
     "kernel_regularizer", "recurrent_regularizer", "bias_regularizer", "kernel_constraint", "recurrent_constraint",
-    "bias_constraint", "dropout", "recurrent_dropout", "seed", "negative_ones",
+    "bias_constraint", "dropout", "recurrent_dropout", "seed", "negative_ones", "update",
 )  # fmt: skip
 
 
@@ -68,6 +69,7 @@ class OrthogonalRNN(keras.layers.RNN):
         unroll: bool = False,
         seed: int | None = None,
         negative_ones: int | None = None,
+        update: str = "exact",
         **kwargs: Any,
     ) -> None:
         given = locals()

@@ -41,7 +41,7 @@ def portable(
     kernel: Any,
     stored: Any,
     bias: Any,
-    signs: Any,
+    base: Any,
     keep: Any,
     mask: Any,
 ) -> tuple[Any, Any]:
@@ -49,7 +49,7 @@ def portable(
 
     The loop is Keras's own, because `keras.ops.scan` cannot be differentiated under TensorFlow's XLA.
     """
-    matrix = cell.parametrization.portable(stored, signs)
+    matrix = cell.parametrization.portable(stored, base)
     step = _Step(lambda driven, h: cell.activate(driven + (h if keep is None else h * keep) @ matrix, bias), cell.units)
     if initial is None:
         initial = ops.zeros((ops.shape(x)[0], cell.units), x.dtype)
@@ -66,15 +66,13 @@ def recur(cell: Any, options: Options, x: Any, initial: Any, mask: Any, training
         x = x * cell.draw_dropout_mask(ops.shape(x)[0], x.shape[-1], cell.dropout)[:, None]
     if training and cell.recurrent_dropout:
         keep = cell.draw_dropout_mask(ops.shape(x)[0], cell.units, cell.recurrent_dropout)
-    kernel, stored, bias, signs = [
-        w if w is None else ops.cast(w, x.dtype) for w in (cell.kernel, cell.recurrent_kernel, cell.bias, cell.signs)
-    ]
+    kernel, bias, (stored, base) = cell.read("kernel"), cell.read("bias"), cell.matrix_arguments()
 
     if cell.recurrence_dtype == "float32" and cell.fused_activation and tuned_here():
         from keras_ocrnn.rnn.tuned import tuned
 
-        return tuned(cell, options, training, x, initial, kernel, stored, bias, signs, keep, mask)
-    return portable(cell, options, x, initial, kernel, stored, bias, signs, keep, mask)
+        return tuned(cell, options, training, x, initial, kernel, stored, bias, base, keep, mask)
+    return portable(cell, options, x, initial, kernel, stored, bias, base, keep, mask)
 
 
 def check_shapes(cell: Any, x: Any, initial: Any, mask: Any) -> None:

@@ -21,7 +21,7 @@ def tuned(
     kernel: Any,
     stored: Any,
     bias: Any,
-    signs: Any,
+    base: Any,
     keep: Any,
     mask: Any,
 ) -> tuple[Any, Any]:
@@ -32,7 +32,7 @@ def tuned(
     n, sequences, parametrization = cell.units, options.return_sequences, cell.parametrization
     activation = kernels.ACTIVATIONS.index(cell.fused_activation)
 
-    def prepare(x: Any, initial: Any, kernel: Any, stored: Any, bias: Any, signs: Any, keep: Any, mask: Any) -> Any:
+    def prepare(x: Any, initial: Any, kernel: Any, stored: Any, bias: Any, base: Any, keep: Any, mask: Any) -> Any:
         check_shapes(cell, x, initial, mask)  # The kernels check nothing, and tracing may not have known.
         batch, length, _ = x.shape
         problem = kernels.Problem(
@@ -45,19 +45,19 @@ def tuned(
             options.go_backwards,
             options.zero_output_for_mask,
         )
-        return problem, parametrization.factors(stored, signs).matrix, kernel
+        return problem, parametrization.matrix(stored, base), kernel
 
     def forward(*arrays: Any) -> tuple[np.ndarray, np.ndarray]:
         y, final = kernels.forward(*prepare(*arrays), sequences or bool(training))
         return final, y
 
     def backward(*arrays: Any) -> tuple[np.ndarray, ...]:
-        _, _, _, stored, _, signs, _, _, _, y, dfinal, *dy = arrays
+        _, _, _, stored, _, base, _, _, _, y, dfinal, *dy = arrays
         setting = prepare(*arrays[:8])
         if not len(y):
             y, _ = kernels.forward(*setting, True)
         dx, dinitial, dmatrix, dkernel, dbias = kernels.backward(*setting, y, dy[0] if dy else _ABSENT_3D, dfinal)
-        return dx, dinitial, dkernel, parametrization.gradient(stored, signs, dmatrix), dbias
+        return dx, dinitial, dkernel, parametrization.gradient(stored, base, dmatrix), dbias
 
     shapes = [(x.shape[0], n), (*x.shape[:2], n)][: 1 + sequences]
     final, *y = bridge.apply(
@@ -65,7 +65,7 @@ def tuned(
         backward,
         lambda *tensors: portable(cell, options, *tensors)[::-1][: len(shapes)],
         inputs=[x, initial, kernel, stored, bias],
-        constants=[signs, keep, mask],
+        constants=[base, keep, mask],
         shapes=shapes,
         saved=2 - len(shapes),
     )

@@ -58,6 +58,7 @@ def test_an_integer_step_computes_nothing_in_float(file):
         "EXPAND_DIMS",
         "RESHAPE",
         "CONCATENATION",
+        "REVERSE_V2",
         "STRIDED_SLICE",
         "SPACE_TO_BATCH_ND",
         "BATCH_TO_SPACE_ND",
@@ -115,13 +116,15 @@ def test_the_header_compiles_and_holds_the_file(file, tmp_path):
 struct Resolver {
   int count = 0;
   void AddAdd() { count++; } void AddFullyConnected() { count++; } void AddMaximum() { count++; }
-  void AddMinimum() { count++; } void AddSub() { count++; } void AddExpandDims() { count++; } void AddReshape() { count++; }
+  void AddMinimum() { count++; } void AddSub() { count++; }
+  void AddExpandDims() { count++; } void AddReshape() { count++; }
 };
 int main() {
   Resolver resolver;
   NET_ADD_OPS(resolver);
   fwrite(net_data, 1, NET_SIZE, stdout);
-  return !(resolver.count == NET_OP_COUNT && NET_STATE_0_INDEX == 1 && NET_STATE_0_LENGTH == 6 && NET_OUTPUT_INDEX == 0);
+  return !(resolver.count == NET_OP_COUNT
+           && NET_STATE_0_INDEX == 1 && NET_STATE_0_LENGTH == 6 && NET_OUTPUT_INDEX == 0);
 }
 """)
     subprocess.run(["g++", "-Wall", "-Werror", "main.cc", "-o", "main"], cwd=tmp_path, check=True)

@@ -34,7 +34,8 @@ import numpy, tensorflow as tf
 results = {}
 for name in sys.argv[1:]:
     loaded = tf.saved_model.load(f"{name}/1")
-    results[name] = {k: v.numpy().tolist() for k, v in loaded.signatures["serving_default"](**numpy.load(f"{name}.npz")).items()}
+    outputs = loaded.signatures["serving_default"](**numpy.load(f"{name}.npz"))
+    results[name] = {key: value.numpy().tolist() for key, value in outputs.items()}
 print(json.dumps(results))
 """
     found = json.loads(run_python(script, *WHOLE, cwd=tmp_path))

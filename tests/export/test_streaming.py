@@ -39,6 +39,7 @@ def test_stepping_equals_the_whole_sequence(name, file):
 
 def test_the_signature_of_a_model_with_a_fixed_length(file):
     model, x = sequential(rnn(return_sequences=True), rnn("wrapped", 5), layers.Dense(2), shape=(9, 3)), floats(2, 9)
+    model = keras.Model(model.inputs[0], model.outputs[0])
     report = ko.export.to_tflite(model, file, streaming=True)
     assert report.inputs == {"input": (None, 3), "state_0": (None, 6), "state_1": (None, 5)}
     signature = Interpreter(model_path=str(file)).get_signature_runner()
@@ -59,7 +60,7 @@ def test_the_signature_of_a_model_with_a_fixed_length(file):
         lambda: sequential(layers.Conv1D(3, 3, padding="same", name="decoder"), rnn()),
         lambda: sequential(layers.Conv1D(3, 40, name="decoder"), rnn()),
         lambda: sequential(layers.Conv1D(3, 2, strides=2, padding="causal", name="decoder"), rnn()),
-        lambda: sequential(layers.AveragePooling1D(name="decoder"), rnn()),
+        lambda: sequential(layers.AveragePooling1D(2, name="decoder"), rnn()),
         lambda: sequential(rnn(return_sequences=True), layers.GlobalAveragePooling1D(name="decoder")),
         lambda: sequential(rnn(return_sequences=True), layers.Flatten(name="decoder"), layers.Dense(1), shape=(20, 3)),
         lambda: sequential(rnn(), layers.RepeatVector(4), rnn(name="decoder")),

@@ -63,35 +63,73 @@ def shared():
 STREAMING = {
     "layer": (lambda: sequential(rnn(), layers.Dense(4)), floats),
     "spellings": (
-        lambda: sequential(rnn("bare", 5, "pd", return_sequences=True), rnn("wrapped", 1, "sco", return_sequences=True), rnn(dropout=0.5, recurrent_dropout=0.5, return_sequences=True), layers.Dense(2)),
+        lambda: sequential(
+            rnn("bare", 5, "pd", return_sequences=True),
+            rnn("wrapped", 1, "sco", return_sequences=True),
+            rnn(dropout=0.5, recurrent_dropout=0.5, return_sequences=True),
+            layers.Dense(2),
+        ),
         floats,
     ),
     "masked": (lambda: sequential(layers.Masking(), rnn(return_sequences=True), rnn("wrapped", dropout=0.5)), floats),
-    "tokens": (lambda: sequential(layers.Embedding(5, 4, mask_zero=True), rnn("bare"), shape=(None,), dtype="int32"), tokens),
-    "stacked cells": (lambda: sequential(layers.RNN([ko.OrRNNCell(5), layers.GRUCell(4)], return_sequences=True)), floats),
-    "beside LSTM": (lambda: sequential(layers.LSTM(4, return_sequences=True), rnn(activation="tanh"), layers.Dense(3, "softmax")), floats),
-    "causal convolution": (
-        lambda: sequential(layers.Conv1D(4, 3, padding="causal", dilation_rate=2, activation="relu"), layers.BatchNormalization(), rnn()),
+    "tokens": (
+        lambda: sequential(layers.Embedding(5, 4, mask_zero=True), rnn("bare"), shape=(None,), dtype="int32"),
+        tokens,
+    ),
+    "stacked cells": (
+        lambda: sequential(layers.RNN([ko.OrRNNCell(5), layers.GRUCell(4)], return_sequences=True)),
         floats,
     ),
-    "nested": (lambda: sequential(sequential(rnn(units=3, return_sequences=True)), layers.LayerNormalization(), sequential(rnn("wrapped"))), floats),
+    "beside LSTM": (
+        lambda: sequential(layers.LSTM(4, return_sequences=True), rnn(activation="tanh"), layers.Dense(3, "softmax")),
+        floats,
+    ),
+    "causal convolution": (
+        lambda: sequential(
+            layers.Conv1D(4, 3, padding="causal", dilation_rate=2, activation="relu"),
+            layers.BatchNormalization(),
+            rnn(),
+        ),
+        floats,
+    ),
+    "nested": (
+        lambda: sequential(
+            sequential(rnn(units=3, return_sequences=True)), layers.LayerNormalization(), sequential(rnn("wrapped"))
+        ),
+        floats,
+    ),
     "time distributed": (
-        lambda: sequential(layers.TimeDistributed(sequential(layers.Reshape((3, 1)), rnn(go_backwards=True), shape=(3,))), rnn()),
+        lambda: sequential(
+            layers.TimeDistributed(sequential(layers.Reshape((3, 1)), rnn(go_backwards=True), shape=(3,))), rnn()
+        ),
         floats,
     ),
     "positive bias": (lambda: sequential(rnn(bias_initializer=keras.initializers.RandomUniform(-0.2, 0.2))), floats),
     "subclassed": (subclassed, floats),
     "shared": (shared, floats),
     "several": (several, lambda batch, length: [floats(batch, length), np.ones((batch, 2), "float32")]),
-}  # fmt: skip
+}
 WHOLE = STREAMING | {
     "bidirectional": (
-        lambda: sequential(layers.Masking(), layers.Bidirectional(rnn(return_sequences=True)), layers.Bidirectional(rnn("wrapped"))),
+        lambda: sequential(
+            layers.Masking(), layers.Bidirectional(rnn(return_sequences=True)), layers.Bidirectional(rnn("wrapped"))
+        ),
         floats,
     ),
-    "convolution": (lambda: sequential(layers.Conv1D(4, 3, padding="same"), layers.MaxPooling1D(padding="same"), rnn(return_sequences=True), layers.GlobalAveragePooling1D()), floats),
-    "given state": (given_state, lambda batch, length: {"signal": floats(batch, length), "start": np.ones((batch, 6), "float32")}),
-}  # fmt: skip
+    "convolution": (
+        lambda: sequential(
+            layers.Conv1D(4, 3, padding="same"),
+            layers.MaxPooling1D(padding="same"),
+            rnn(return_sequences=True),
+            layers.GlobalAveragePooling1D(),
+        ),
+        floats,
+    ),
+    "given state": (
+        given_state,
+        lambda batch, length: {"signal": floats(batch, length), "start": np.ones((batch, 6), "float32")},
+    ),
+}
 
 
 def by_name(report, inputs):

@@ -1,0 +1,1 @@
+"""The training step with two optimisers and a moving base point."""

@@ -1,0 +1,96 @@
+"""What the recipes share: the contenders, the options, and training that resumes."""
+
+import argparse
+import functools
+import json
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import keras_ocrnn as ko
+
+
+def _lstm(units, return_sequences=False, **orthogonal_options):
+    return keras.layers.LSTM(units, return_sequences=return_sequences)
+
+
+LAYERS = {
+    "orRNN": ko.OrRNN,
+    "pdRNN": ko.PdRNN,
+    "scoRNN": ko.ScoRNN,
+    "orRNN-coordinate": functools.partial(ko.OrRNN, update="coordinate"),
+    "pdRNN-coordinate": functools.partial(ko.PdRNN, update="coordinate"),
+    "LSTM": _lstm,
+}
+
+
+def parser(description):
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--cells", nargs="+", choices=LAYERS, default=list(LAYERS))
+    options.add_argument("--runs", type=Path, default=Path("runs"), help="for checkpoints and figures; a run found there resumes")
+    options.add_argument("--quick", action="store_true", help="a few steps at a tiny size, to see that it works")
+    return options
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*names):
+    print_row(*names)
+    print_row(*["---"] * len(names))
+
+
+def trained_parameters(model):
+    return f"{sum(int(np.prod(w.shape)) for w in model.trainable_weights):,}"
+
+
+def _replace(path, write):
+    draft = path.with_stem("draft")
+    write(draft)
+    draft.replace(path)
+
+
+class Run:
+    """A model, its history and its test result in one folder, saved after every round of training."""
+
+    def __init__(self, folder, build, seed=0):
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        keras.utils.set_random_seed(seed)
+        if (folder / "model.keras").exists():
+            self.model = keras.saving.load_model(folder / "model.keras")
+            # The history is written first, so it may be one round ahead.
+            self.history = [row for row in json.loads((folder / "history.json").read_text()) if row["step"] <= self.step]
+        else:
+            self.model, self.history = build(), []
+
+    @property
+    def step(self):
+        return int(self.model.optimizer.iterations.numpy())
+
+    def train(self, rounds, batch_size, data, validate, solved=lambda row: False):
+        """Fits `data(round)` once per round, until `solved` accepts what `validate(model)` returns."""
+        while len(self.history) < rounds and not (self.history and solved(self.history[-1])):
+            start = time.perf_counter()
+            logs = self.model.fit(*data(len(self.history)), batch_size=batch_size, shuffle=False, verbose=0).history
+            row = {"step": self.step, "train_loss": logs["loss"][0], "seconds": time.perf_counter() - start}
+            for cell in ko.find_cells(self.model):
+                row["orthogonality_error"] = cell.orthogonality_error()
+                np.save(self.folder / f"w-{self.step}.npy", cell.recurrent_matrix())
+            self.history.append(row | validate(self.model))
+            _replace(self.folder / "history.json", lambda path: path.write_text(json.dumps(self.history, indent=1)))
+            _replace(self.folder / "model.keras", self.model.save)
+        return self
+
+    def test(self, measure):
+        """`measure(model)`, taken once for these weights."""
+        path = self.folder / f"test-{self.step}.json"
+        if not path.exists():
+            _replace(path, lambda draft: draft.write_text(json.dumps(measure(self.model))))
+        return json.loads(path.read_text())
+
+    def matrix(self, step):
+        return np.load(self.folder / f"w-{step}.npy")
