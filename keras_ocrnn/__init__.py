@@ -1,6 +1,6 @@
 """Orthogonal recurrent layers for Keras 3."""
 
-from keras_ocrnn import export, tasks
+from keras_ocrnn import diagnostics, export, tasks
 from keras_ocrnn.native.choice import use_path
 from keras_ocrnn.orthogonal.initializers import BlockDiagonal
 from keras_ocrnn.rnn.activations import NonPositive, modrelu
@@ -21,6 +21,7 @@ __all__ = [
     "PdRNNCell",
     "ScoRNN",
     "ScoRNNCell",
+    "diagnostics",
     "export",
     "find_cells",
     "modrelu",

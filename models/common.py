@@ -29,7 +29,9 @@ LAYERS = {
 def parser(description):
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--cells", nargs="+", choices=LAYERS, default=list(LAYERS))
-    options.add_argument("--runs", type=Path, default=Path("runs"), help="for checkpoints and figures; a run found there resumes")
+    options.add_argument(
+        "--runs", type=Path, default=Path("runs"), help="for checkpoints and figures; a run found there resumes"
+    )
     options.add_argument("--quick", action="store_true", help="a few steps at a tiny size, to see that it works")
     return options
 
@@ -63,7 +65,9 @@ class Run:
         if (folder / "model.keras").exists():
             self.model = keras.saving.load_model(folder / "model.keras")
             # The history is written first, so it may be one round ahead.
-            self.history = [row for row in json.loads((folder / "history.json").read_text()) if row["step"] <= self.step]
+            self.history = [
+                row for row in json.loads((folder / "history.json").read_text()) if row["step"] <= self.step
+            ]
         else:
             self.model, self.history = build(), []
 

@@ -25,7 +25,10 @@ def load(path, task, quick):
         parts = [(data[f"x_{part}"], data[f"y_{part}"]) for part in ("train", "test")]
     (x, y), test = [((x.reshape(-1, 784, 1)[:, pixel_order(task)] / np.float32(255)), y) for x, y in parts]
     held = len(x) // 12
-    return [tuple(array[: BATCH if quick else None] for array in part) for part in ((x[:-held], y[:-held]), (x[-held:], y[-held:]), test)]
+    return [
+        tuple(array[: BATCH if quick else None] for array in part)
+        for part in ((x[:-held], y[:-held]), (x[-held:], y[-held:]), test)
+    ]
 
 
 def build(task, cell, units, steps):
@@ -78,7 +81,12 @@ def publish(trained, folder, calibration, test):
         report = ko.export.to_tflite(model, folder / f"{name}.tflite", streaming, quantize, calibration)
         logits = litert_logits(report, test[0])
         shares = (f"{np.mean(logits.argmax(1) == labels):.2%}" for labels in (test[1], expected.argmax(1)))
-        print_row(report.path.name, f"{report.size:,}", *shares, f"{np.abs(logits - expected).max() / np.abs(expected).max():.1e}")
+        print_row(
+            report.path.name,
+            f"{report.size:,}",
+            *shares,
+            f"{np.abs(logits - expected).max() / np.abs(expected).max():.1e}",
+        )
     # Inputs that are no part of MNIST, and what this release makes of them.
     probe = calibration[:40].reshape(4, 10, 784, 1).mean(1)
     np.savez_compressed(folder / "expected.npz", input=probe, output=model(probe))
@@ -99,8 +107,13 @@ def main():
     runs = []
     for cell in options.cells:
         steps = epochs * math.ceil(len(train[0]) / BATCH)
-        run = Run(options.runs / f"{options.task}-{cell}-{units}-{epochs}", functools.partial(build, options.task, cell, units, steps))
-        runs.append(run.train(epochs, BATCH, functools.partial(shuffled, train), functools.partial(evaluate, validation)))
+        run = Run(
+            options.runs / f"{options.task}-{cell}-{units}-{epochs}",
+            functools.partial(build, options.task, cell, units, steps),
+        )
+        runs.append(
+            run.train(epochs, BATCH, functools.partial(shuffled, train), functools.partial(evaluate, validation))
+        )
         scores = run.history[-1], run.test(functools.partial(evaluate, test))
         print_row(cell, trained_parameters(run.model), epochs, *(f"{score['accuracy']:.2%}" for score in scores))
     if options.publish:

@@ -22,7 +22,12 @@ def train(strategy, callbacks=()):
         recurrent = keras.optimizers.SGD(0.2, momentum=0.5)
         model.compile("adam", "mse", metrics=["mae"], recurrent_optimizer=recurrent, rebase_every=3)
     history = model.fit(dataset, validation_data=dataset, epochs=4, verbose=0, shuffle=False, callbacks=list(callbacks))
-    return [*model.get_weights(), [history.history[name][-1] for name in ("loss", "mae", "val_loss")]], history.epoch
+    predictions = model.predict(x, batch_size=16, verbose=0)
+    return [
+        *model.get_weights(),
+        predictions,
+        [history.history[name][-1] for name in ("loss", "mae", "val_loss")],
+    ], history.epoch
 
 
 if __name__ == "__main__":

@@ -4,13 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from keras_ocrnn.cli import demo, export
+from keras_ocrnn.cli import demo, export, inspect
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ocrnn", description="Orthogonal RNNs for Keras, from training to a device.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in demo, export:
+    for command in demo, export, inspect:
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
         )
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         options.run(options)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         print(f"ocrnn: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -144,6 +144,23 @@ class OCRNNModel(keras.Model):
 
     fit.__doc__ = keras.Model.fit.__doc__
 
+    def train_step(self, data: Any) -> Any:
+        return self._reducible(super().train_step(data))
+
+    def test_step(self, data: Any) -> Any:
+        return self._reducible(super().test_step(data))
+
+    def _reducible(self, logs: Any) -> Any:
+        """Across workers, Keras averages each log over a first axis that scalars lack."""
+        import tensorflow as tf
+
+        strategy = self.distribute_strategy
+        if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) or strategy.num_replicas_in_sync == len(
+            strategy.extended.worker_devices
+        ):
+            return logs
+        return keras.tree.map_structure(lambda value: keras.ops.expand_dims(value, 0), logs)
+
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Builds from one replica's batch. Keras averages over replicas, which fails across workers.
 
