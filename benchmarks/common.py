@@ -6,6 +6,9 @@ import statistics
 import time
 from importlib.metadata import version
 
+import keras
+import numpy as np
+
 
 def race(runners, rounds=3, budget=0.12):
     """Milliseconds per step of each runner: the best of several rounds, taken in turn.
@@ -22,6 +25,22 @@ def race(runners, rounds=3, budget=0.12):
     counts = {name: max(2, round(budget / step_time(run, 2))) for name, run in runners.items()}
     times = [{name: step_time(run, counts[name]) for name, run in runners.items()} for _ in range(rounds)]
     return {name: min(found[name] for found in times) * 1e3 for name in runners}
+
+
+class _Ticker(keras.callbacks.Callback):
+    def __init__(self, tick):
+        super().__init__()
+        self.on_train_batch_begin = self.on_predict_batch_begin = lambda batch, logs=None: tick()
+
+
+def fit(model, x, y, steps, tick):
+    """A runner, given a model and one batch."""
+    model.fit(np.concatenate([x] * steps), np.concatenate([y] * steps), len(x), verbose=0, callbacks=[_Ticker(tick)])
+
+
+def predict(model, x, steps, tick):
+    """A runner, given a model and one batch."""
+    model.predict(np.concatenate([x] * steps), len(x), verbose=0, callbacks=[_Ticker(tick)])
 
 
 def print_row(*cells):

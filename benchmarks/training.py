@@ -7,7 +7,7 @@ import warnings
 import keras
 import numpy as np
 import torch_peers
-from common import print_header, print_machine, print_row, race, spread
+from common import fit, predict, print_header, print_machine, print_row, race, spread
 
 import keras_ocrnn as ko
 
@@ -34,12 +34,6 @@ STOCK = {
 }
 
 
-class Ticker(keras.callbacks.Callback):
-    def __init__(self, tick):
-        super().__init__()
-        self.on_train_batch_begin = self.on_predict_batch_begin = lambda batch, logs=None: tick()
-
-
 def measure(batch, length, features, units, sequences, masked):
     """Milliseconds per training step and per predicted batch, each contender at its best setting."""
     rng = np.random.default_rng(0)
@@ -48,15 +42,6 @@ def measure(batch, length, features, units, sequences, masked):
     if masked:
         x[np.arange(length) >= rng.integers(length // 2, length + 1, (batch, 1))] = 0
 
-    def data(steps):
-        return np.concatenate([x] * steps), np.concatenate([y] * steps)
-
-    def fit(model, steps, tick):
-        model.fit(*data(steps), batch_size=batch, verbose=0, callbacks=[Ticker(tick)])
-
-    def predict(model, steps, tick):
-        model.predict(data(steps)[0], batch_size=batch, verbose=0, callbacks=[Ticker(tick)])
-
     runners = {("fit", *key): run for key, run in torch_peers.trainers(x, y, units, sequences).items()}
     contenders = [(name, getattr(ko, name), "auto") for name in OURS]
     contenders += [(name, layer, jit) for name, layer in STOCK.items() for jit in (False, True)]
@@ -64,9 +49,9 @@ def measure(batch, length, features, units, sequences, masked):
         front = [keras.Input((length, features)), *[keras.layers.Masking()] * masked]
         model = keras.Sequential([*front, layer(units, return_sequences=sequences), keras.layers.Dense(1)])
         model.compile("adam", "mse", jit_compile=jit)
-        runners["fit", name, jit] = functools.partial(fit, model)
+        runners["fit", name, jit] = functools.partial(fit, model, x, y)
         if name in ("OrRNN", "OrRNNCell", "SimpleRNN"):
-            runners["predict", name, jit] = functools.partial(predict, model)
+            runners["predict", name, jit] = functools.partial(predict, model, x)
     times = race(runners)
     return {key[:2]: min(ms for other, ms in times.items() if other[:2] == key[:2]) for key in times}
 

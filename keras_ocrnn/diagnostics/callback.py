@@ -55,7 +55,8 @@ class Recorder(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if (epoch + 1) % self.every:
             return
-        numbers, figures = {}, {}
+        numbers: dict[str, float] = {}
+        figures = {}
         for index, cell in enumerate(find_cells(self.model)):
             matrix = keras.ops.convert_to_numpy(cell.recurrent_matrix())
             if np.isfinite(matrix).all():  # What to do about a diverged run is for other callbacks to say.

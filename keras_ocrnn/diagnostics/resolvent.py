@@ -65,7 +65,7 @@ class Resolvent:
             if size % _CHECK_EVERY:
                 continue
             finite, i = np.isfinite(coefficients).all(axis=(0, 1)), np.arange(size)
-            tridiagonal = np.zeros((len(finite), size, size))
+            tridiagonal = np.zeros((len(open_points), size, size))
             tridiagonal[:, i, i], tridiagonal[:, i[1:], i[:-1]] = coefficients[:, 0].T, coefficients[:-1, 1].T
             tridiagonal[~finite] = 0
             estimate = np.where(finite, np.linalg.eigvalsh(tridiagonal)[:, -1], np.inf)

@@ -20,7 +20,8 @@ def as_matrix(source: Any) -> np.ndarray:
         cells = find_cells(source)
         if len(cells) != 1:
             raise ValueError(
-                f"Expected one built orthogonal cell in '{source.name}', and found {len(cells)}. Choose among `ko.find_cells(model)`."
+                f"Expected one built orthogonal cell in '{source.name}', and found {len(cells)}. "
+                "Choose among `ko.find_cells(model)`."
             )
         source = cells[0].recurrent_matrix()
     matrix = np.asarray(source)

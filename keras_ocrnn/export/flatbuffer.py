@@ -105,7 +105,8 @@ class File:
 
     def pack(self) -> bytes:
         """The file, without unused tensors and codes, repeated constants, or the names of inner tensors."""
-        model, contents, codes = self.model, {b"": 0}, {}
+        model, contents = self.model, {b"": 0}
+        codes: dict[int, int] = {}
         for number, subgraph in enumerate(model.subgraphs):
             holders = [subgraph, *subgraph.operators]
             used = sorted({i for holder in holders for i in (*holder.inputs, *holder.outputs)} - {-1})

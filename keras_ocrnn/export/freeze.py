@@ -63,15 +63,15 @@ class FrozenCell:
 
     def __init__(self, cell: OrthogonalCell, quantize: str | None) -> None:
         self.cell = cell
-        self.kernel = cell.kernel.numpy().astype(cell.recurrence_dtype)
-        self.bias = cell.bias.numpy().astype(cell.recurrence_dtype) if cell.use_bias else None
+        self.kernel = cell.read("kernel")
+        self.bias = np.array(cell.read("bias")) if cell.use_bias else None
         self.matrix = self.dense = np.array(cell.recurrent_matrix())
         self.blocks = None
         if quantize:
             *self.blocks, self.dense = rounding.split(self.matrix)
         if quantize in ("dynamic", "int8"):
             self.dense = rounding.to_int8_grid(self.dense, self.matrix)
-        self.kernel, self.dense = tf.constant(self.kernel), tf.constant(self.dense)
+        self.dense = tf.constant(self.dense)
 
     def drive(self, x: Any) -> Any:
         return tf.matmul(x, self.kernel)

@@ -60,6 +60,7 @@ def tflite_loop(
     length = tf.shape(sequences[0])[0]
 
     def advance(t: Any, old: list[Any], count: int) -> tuple[Any, list[Any]]:
+        rows: list[Any]
         if count == 1:
             rows = [[tf.gather(x, t) for x in sequences]]
         else:

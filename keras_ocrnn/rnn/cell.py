@@ -116,7 +116,7 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
         self.dropout = float(_checked("dropout", dropout, numbers.Real, 0, 1))
         self.recurrent_dropout = float(_checked("recurrent_dropout", recurrent_dropout, numbers.Real, 0, 1))
 
-        self.activation = modrelu if activation in ("modrelu", modrelu) else keras.activations.get(activation)
+        self.activation: Any = modrelu if activation in ("modrelu", modrelu) else keras.activations.get(activation)
         updates = ("exact",) if self.retraction == "cayley" else ("exact", "coordinate")
         if update not in updates:
             raise ValueError(f"Argument `update` must be one of {updates}. Received: update={update!r}")

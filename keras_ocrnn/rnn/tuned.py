@@ -32,7 +32,8 @@ def tuned(
     n, sequences, parametrization = cell.units, options.return_sequences, cell.parametrization
     activation = kernels.ACTIVATIONS.index(cell.fused_activation)
 
-    def prepare(x: Any, initial: Any, kernel: Any, stored: Any, bias: Any, base: Any, keep: Any, mask: Any) -> Any:
+    def prepare(*arrays: Any) -> tuple[kernels.Problem, np.ndarray, np.ndarray]:
+        x, initial, kernel, stored, bias, base, keep, mask = arrays
         check_shapes(cell, x, initial, mask)  # The kernels check nothing, and tracing may not have known.
         batch, length, _ = x.shape
         problem = kernels.Problem(

@@ -54,6 +54,8 @@ class OCRNNModel(keras.Model):
     ```
     """
 
+    train_function: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if keras.config.backend() != "tensorflow":
             raise ValueError("`OCRNNModel` needs Keras's TensorFlow backend. On others, use `keras.Model`.")
