@@ -17,7 +17,8 @@ class BlockDiagonal(keras.initializers.Initializer):
     Args:
         retraction: The map under which the angles are uniform: `"cayley"`, `"orthographic"` or
             `"polar"`. `"cayley"` is eq. 2.26 of Zhu's thesis, λ = tan(angle / 2).
-        max_angle: The largest angle in radians, at most π/2.
+        max_angle: The largest angle in radians, at most π/2. Defaults to π/2 for `"cayley"`. The
+            others reach 90° only at infinite λ, where a plane cannot learn, and default to 85°.
         seed: An integer that makes the draw repeatable.
 
     Example:
@@ -27,11 +28,13 @@ class BlockDiagonal(keras.initializers.Initializer):
     ```
     """
 
-    def __init__(self, retraction: str = "cayley", max_angle: float = math.pi / 2, seed: int | None = None) -> None:
+    def __init__(self, retraction: str = "cayley", max_angle: float | None = None, seed: int | None = None) -> None:
         if retraction not in RETRACTIONS:
             raise ValueError(
                 f"Argument `retraction` must be one of {sorted(RETRACTIONS)}. Received: retraction={retraction!r}"
             )
+        if max_angle is None:
+            max_angle = math.radians(90 if retraction == "cayley" else 85)
         if not 0 <= max_angle <= math.pi / 2:
             raise ValueError(f"Argument `max_angle` must be between 0 and π/2. Received: max_angle={max_angle}")
         self.retraction, self.max_angle, self.seed = retraction, max_angle, seed
