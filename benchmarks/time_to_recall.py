@@ -16,7 +16,12 @@ UNITS, DELAY, BATCH, ROUND = 190, 1000, 32, 50
 def ours(layer):
     model = keras.Sequential([keras.Input((None, 10)), layer(UNITS, return_sequences=True), keras.layers.Dense(9)])
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    return lambda x, y: model.fit(x, y, BATCH, shuffle=False, verbose=0), model.predict_on_batch
+
+    def train(x, y):
+        for rows in np.split(np.arange(len(x)), ROUND):
+            model.train_on_batch(x[rows], y[rows])
+
+    return train, model.predict_on_batch
 
 
 def geotorch_peer(rate):

@@ -4,7 +4,7 @@ import functools
 
 import figures
 import keras
-from common import LAYERS, Run, parser, print_header, print_row, trained_parameters
+from common import LAYERS, Run, batches, parser, print_header, print_row, trained_parameters
 
 import keras_ocrnn as ko
 
@@ -20,7 +20,7 @@ def build(cell, units, steps):
 
 
 def score(data, model):
-    return {"loss": float(model.evaluate(*data, 250, verbose=0))}
+    return {"loss": float(model.evaluate(batches(data, 250), verbose=0))}
 
 
 def main():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 import keras_ocrnn as ko
 
@@ -49,6 +50,13 @@ def trained_parameters(model):
     return f"{sum(int(np.prod(w.shape)) for w in model.trainable_weights):,}"
 
 
+def batches(arrays, size):
+    """A dataset without autotuning, whose thread can hold up the end of `fit` for as long as `fit` ran."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return tf.data.Dataset.from_tensor_slices(arrays).batch(size).with_options(options)
+
+
 def _replace(path, write):
     draft = path.with_stem("draft")
     write(draft)
@@ -79,7 +87,7 @@ class Run:
         """Fits `data(round)` once per round, until `solved` accepts what `validate(model)` returns."""
         while len(self.history) < rounds and not (self.history and solved(self.history[-1])):
             start = time.perf_counter()
-            logs = self.model.fit(*data(len(self.history)), batch_size=batch_size, shuffle=False, verbose=0).history
+            logs = self.model.fit(batches(data(len(self.history)), batch_size), shuffle=False, verbose=0).history
             row = {"step": self.step, "train_loss": logs["loss"][0], "seconds": time.perf_counter() - start}
             for cell in ko.find_cells(self.model):
                 row["orthogonality_error"] = cell.orthogonality_error()

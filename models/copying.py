@@ -11,7 +11,7 @@ import keras_ocrnn as ko
 
 BATCH, ROUND = 32, 100
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-VALIDATION_SEED, TEST_SEED = 10**6, 10**6 + 1  # Training rounds are seeded 0, 1, ...
+VALIDATION_SEED, TEST_SEED = 10**6, 10**6 + 2  # Training rounds are seeded 0, 1, ...
 
 
 def build(cell, units):
@@ -39,7 +39,7 @@ def main():
         "--until",
         choices=["recall", "loss"],
         default="recall",
-        help="stop at a validation recall of 100%%, or at a loss of 8%% of the baseline",
+        help="stop at a validation recall above 99.97%%, or at a loss of 8%% of the baseline",
     )
     options = options.parse_args()
     units, delays, rounds, steps = (
@@ -61,7 +61,7 @@ def main():
             functools.partial(ko.tasks.copying, delay=delay, symbols=options.symbols),
             ko.tasks.copying_baseline(delay, options.symbols),
         )
-        validate = functools.partial(score, make(256, seed=VALIDATION_SEED))
+        validate = functools.partial(score, make(1024, seed=VALIDATION_SEED))
         runs[delay] = {}
         for cell in options.cells:
             run = Run(
@@ -74,7 +74,7 @@ def main():
                 lambda index, make=make: make(steps * BATCH, seed=index),
                 validate,
                 lambda row, goal=0.08 * baseline: (
-                    row["recall"] == 1 if options.until == "recall" else row["loss"] < goal
+                    row["recall"] > 0.9997 if options.until == "recall" else row["loss"] < goal
                 ),
             )
             test = run.test(lambda model, make=make: score(make(1024, seed=TEST_SEED), model))

@@ -7,7 +7,7 @@ from pathlib import Path
 import keras
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
-from common import LAYERS, Run, parser, print_header, print_row, trained_parameters
+from common import LAYERS, Run, batches, parser, print_header, print_row, trained_parameters
 
 import keras_ocrnn as ko
 
@@ -47,7 +47,9 @@ def build(task, cell, units, steps):
 
 
 def evaluate(data, model):
-    return {name: float(value) for name, value in model.evaluate(*data, 250, verbose=0, return_dict=True).items()}
+    return {
+        name: float(value) for name, value in model.evaluate(batches(data, 250), verbose=0, return_dict=True).items()
+    }
 
 
 def shuffled(data, epoch):
