@@ -89,8 +89,8 @@ def publish(trained, folder, calibration, test):
             *shares,
             f"{np.abs(logits - expected).max() / np.abs(expected).max():.1e}",
         )
-    # Inputs that are no part of MNIST, and what this release makes of them.
-    probe = calibration[:40].reshape(4, 10, 784, 1).mean(1)
+    # Noise with as much ink as a digit, and what this release makes of it.
+    probe = (np.random.default_rng(0).random((4, 784, 1)) < 0.13).astype("float32")
     np.savez_compressed(folder / "expected.npz", input=probe, output=model(probe))
 
 
