@@ -84,8 +84,10 @@ class Run:
         return int(self.model.optimizer.iterations.numpy())
 
     def train(self, rounds, batch_size, data, validate, solved=lambda row: False):
-        """Fits `data(round)` once per round, until `solved` accepts what `validate(model)` returns."""
-        while len(self.history) < rounds and not (self.history and solved(self.history[-1])):
+        """Fits `data(round)` once per round, until `solved` accepts what `validate(model)` returns, or it diverges."""
+        while len(self.history) < rounds:
+            if self.history and (solved(self.history[-1]) or np.isnan(self.history[-1]["loss"])):
+                break
             start = time.perf_counter()
             logs = self.model.fit(batches(data(len(self.history)), batch_size), shuffle=False, verbose=0).history
             row = {"step": self.step, "train_loss": logs["loss"][0], "seconds": time.perf_counter() - start}

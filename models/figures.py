@@ -23,16 +23,21 @@ def curves(runs, key, label, path, baseline=None):
     figure.savefig(path, dpi=90)
 
 
+def _steps_with_a_matrix(run):
+    return [row["step"] for row in run.history if np.isfinite(row.get("orthogonality_error", np.nan))]
+
+
 def pseudospectra(cells, path, grid):
     """A row per orthogonal cell, at four evenly spaced moments of its training."""
-    cells = {cell: run for cell, run in cells.items() if "orthogonality_error" in run.history[0]}
+    cells = {cell: run for cell, run in cells.items() if _steps_with_a_matrix(run)}
     if not cells:
         return
     figure = Figure((9.5, 2.2 * len(cells)), layout="constrained")
     panels = figure.subplots(len(cells), 4, squeeze=False)
     for row, (cell, run) in zip(panels, cells.items(), strict=True):
+        steps = _steps_with_a_matrix(run)
         for axes, share in zip(row, np.arange(1, 5) / 4, strict=True):
-            step = run.history[int(np.ceil(share * len(run.history))) - 1]["step"]
+            step = steps[int(np.ceil(share * len(steps))) - 1]
             found = ko.diagnostics.pseudospectrum(run.matrix(step), grid)
             ko.diagnostics.plot_pseudospectrum(found, axes, colorbar=axes is row[-1])
             axes.set(xlabel=None, ylabel=cell if axes is row[0] else None)

@@ -76,6 +76,21 @@ def test_it_trains_drifts_and_reloads(spelling, kind, path, rng, tmp_path):
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(x), model(x), 0)
 
 
+@both_kinds
+def test_it_starts_orthogonal_in_a_subclassed_model(kind):
+    class Subclassed(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.layer = make("layer", 9, kind, update="coordinate")
+
+        def call(self, x):
+            return self.layer(x)
+
+    model = Subclassed()
+    model.predict(np.ones((2, 3, 1)), verbose=0)
+    assert orthogonality_error(model.layer.cell) < 1e-4
+
+
 @pytest.mark.parametrize(("layer", "update"), [(ko.ScoRNN, "coordinate"), (ko.OrRNN, "newton")])
 def test_other_rules_are_refused(layer, update):
     with pytest.raises(ValueError, match="`update` must be one of"):

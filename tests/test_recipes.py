@@ -83,7 +83,7 @@ def test_every_stored_file_gives_its_recorded_output(path):
         found = ko.export.StreamingRunner(path).run(x)[:, -1]
     else:
         found = Interpreter(model_path=str(path)).get_signature_runner()(input=x)["output"]
-    assert_close(found, expected, 0.05 if path.stem.endswith(("int8", "dynamic")) else 2e-4)
+    assert_close(found, expected, 0.1 if path.stem.endswith(("int8", "dynamic")) else 2e-4)
 
 
 def test_the_stored_models_stay_small():

@@ -1,5 +1,6 @@
 """Initial values for Ω."""
 
+import functools
 import math
 import random
 from typing import Any
@@ -39,11 +40,15 @@ class BlockDiagonal(keras.initializers.Initializer):
             raise ValueError(f"Argument `max_angle` must be between 0 and π/2. Received: max_angle={max_angle}")
         self.retraction, self.max_angle, self.seed = retraction, max_angle, seed
 
+    @functools.cached_property
+    def _fixed_seed(self) -> int:
+        """One for all calls, as in Keras's initializers. `keras.utils.set_random_seed` governs it."""
+        return random.getrandbits(64) if self.seed is None else self.seed
+
     def __call__(self, shape: tuple[int, ...], dtype: Any = None) -> Any:
         if len(shape) != 2 or shape[0] != shape[1]:
             raise ValueError(f"`BlockDiagonal` makes square matrices. Received: shape={shape}")
-        # `keras.utils.set_random_seed` seeds Python's generator.
-        generator = np.random.default_rng(random.getrandbits(64) if self.seed is None else self.seed)
+        generator = np.random.default_rng(self._fixed_seed)
         rows = np.arange(0, shape[0] - 1, 2)
         upper = np.zeros(shape)
         upper[rows, rows + 1] = RETRACTIONS[self.retraction].singular_value(

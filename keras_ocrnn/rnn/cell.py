@@ -178,17 +178,15 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
             raise ValueError(f"`stateful=True` needs a fixed batch size. Received: input_shape={input_shape}")
         n = self.units
         self.kernel = self._add_parameter("kernel", "kernel", (input_shape[-1], n), self.kernel_initializer)
-        # One draw serves all three weights. It waits for Keras to ask, as any initializer does.
-        draw = functools.cache(
-            lambda: self.parametrization.pack(self.recurrent_initializer((n, n), dtype=self.recurrence_dtype))
-        )
-        self.recurrent_kernel = self._add_parameter(
-            "omega", "recurrent", (n * (n - 1) // 2,), lambda shape, dtype: draw()
-        )
+        self.recurrent_kernel = self._add_parameter("omega", "recurrent", (n * (n - 1) // 2,), self._initial_omega)
         if isinstance(rule := self.parametrization, CoordinateRule):
-            factors = functools.cache(lambda: rule.initial_factors(rule.skew(draw(), n)))
-            self.q = self._add_weight("omega_q", (n, n), lambda shape, dtype: factors()[0])
-            self.sigma = self._add_weight("omega_sigma", (n,), lambda shape, dtype: factors()[1])
+
+            def factor(index: int, shape: tuple[int, ...], dtype: Any) -> Any:
+                # A Keras initializer gives the same values at each call, so these fit Ω.
+                return rule.initial_factors(rule.skew(self._initial_omega(), n))[index]
+
+            self.q = self._add_weight("omega_q", (n, n), functools.partial(factor, 0))
+            self.sigma = self._add_weight("omega_sigma", (n,), functools.partial(factor, 1))
         self.bias = self._add_parameter("bias", "bias", (n,), self.bias_initializer) if self.use_bias else None
         signs = np.where(np.arange(n) < self.negative_ones, -1.0, 1.0)
         base = np.diag(signs) if self.can_rebase else signs
@@ -210,8 +208,11 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
         options = {role: getattr(self, f"{prefix}_{role}") for role in ("regularizer", "constraint")}
         return self._add_weight(name, shape, initial, **options)
 
+    def _initial_omega(self, shape: Any = None, dtype: Any = None) -> Any:
+        return self.parametrization.pack(self.recurrent_initializer((self.units,) * 2, dtype=self.recurrence_dtype))
+
     def skew_matrix(self) -> Any:
-        """Ω, of shape `(units, units)`."""
+        """Ω, of shape `(units, units)`. For orRNN, before its singular values are squeezed below 1."""
         return self.parametrization.skew(self.read("recurrent_kernel"), self.units)
 
     def read(self, name: str) -> Any:

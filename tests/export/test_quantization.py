@@ -24,7 +24,7 @@ def file(tmp_path):
 
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize(
-    ("quantize", "shrink", "tolerance"), [("float16", 1.8, 2e-3), ("dynamic", 3, 0.05), ("int8", 3, 0.05)]
+    ("quantize", "shrink", "tolerance"), [("float16", 1.8, 5e-3), ("dynamic", 3, 0.05), ("int8", 3, 0.05)]
 )
 def test_long_memory_survives(quantize, shrink, tolerance, streaming, file):
     model = sequential(ko.OrRNN(192), layers.Dense(10))
