@@ -67,6 +67,5 @@ if __name__ == "__main__":
     for layer in ko.OrRNN, ko.PdRNN, ko.ScoRNN:
         keras.utils.set_random_seed(0)
         print_row(layer.__name__, *time_to_recall(*ours(layer)))
-    for rate in 2e-4, 1e-3:
-        torch.manual_seed(0)
-        print_row(f"geotorch, rate {rate:g}", *time_to_recall(*geotorch_peer(rate)))
+    torch.manual_seed(0)
+    print_row("geotorch", *time_to_recall(*geotorch_peer(1e-3)))

@@ -1,4 +1,4 @@
-"""Times `fit` and `predict` beside every peer. Needs the `peers` extra; takes about 12 minutes."""
+"""Times `fit` and `predict` beside every peer. Needs the `peers` extra; takes about 7 minutes."""
 
 import argparse
 import functools
@@ -23,9 +23,12 @@ SHAPES = [  # batch, length, features, units, return_sequences, masked
     (256, 60, 6, 64, True, False),
     (64, 50, 32, 256, True, True),
     (8, 500, 3, 96, True, True),
+]
+EXTREMES = [
     (1, 20, 2, 16, False, False),  # Keras's own work per step outweighs the layer's.
     (1, 20, 2, 512, False, False),  # Building W outweighs the recurrence.
 ]
+SHAPES += EXTREMES
 OURS = ["OrRNN", "PdRNN", "ScoRNN", "OrRNNCell", "PdRNNCell", "ScoRNNCell"]
 STOCK = {
     "SimpleRNN": keras.layers.SimpleRNN,
@@ -56,27 +59,15 @@ def measure(batch, length, features, units, sequences, masked):
     return {key[:2]: min(ms for other, ms in times.items() if other[:2] == key[:2]) for key in times}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=range(len(SHAPES)), help="which shapes to time")
-    warnings.filterwarnings("ignore", message=".*does not support masking")
-    print_machine("tensorflow", "keras", "numba", "torch", "geotorch")
-    fits = [("fit", name) for name in (*OURS, "SimpleRNN", "nn.RNN", "geotorch", "LSTM", "RNN(cell)")]
-    predictions = [("predict", name) for name in ("OrRNN", "OrRNNCell", "SimpleRNN")]
-    print_header("batch, length, features, units", *(name for _, name in fits), *map(" ".join, predictions))
-    rows = []
-    for shape in (SHAPES[i] for i in parser.parse_args().rows):
-        rows.append(measure(*shape))
-        label = ", ".join(map(str, shape[:4])) + ", sequences" * shape[4] + ", masked" * shape[5]
-        print_row(label, *(rows[-1][key] for key in fits + predictions))
-        keras.utils.clear_session()
-
+def summarize(title, rows):
     def speedup(task, name, *peers):
         return spread([min(row[task, peer] for peer in peers) / row[task, name] for row in rows])
 
-    print_header("times as fast as", "geotorch", "LSTM", "the faster of SimpleRNN and nn.RNN", "SimpleRNN, `predict`")
+    print_header(
+        f"{title}: times as fast as", "geotorch", "LSTM", "the faster of SimpleRNN and nn.RNN", "SimpleRNN, `predict`"
+    )
     for name in OURS:
-        prediction = speedup("predict", name, "SimpleRNN") if ("predict", name) in predictions else ""
+        prediction = speedup("predict", name, "SimpleRNN") if ("predict", name) in rows[0] else ""
         print_row(
             name,
             speedup("fit", name, "geotorch"),
@@ -88,6 +79,25 @@ def main():
         "\nRNN(cell)'s time over SimpleRNN's:",
         spread([row["fit", "RNN(cell)"] / row["fit", "SimpleRNN"] for row in rows]),
     )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=range(len(SHAPES)), help="which shapes to time")
+    warnings.filterwarnings("ignore", message=".*does not support masking")
+    print_machine("tensorflow", "keras", "numba", "torch", "geotorch")
+    fits = [("fit", name) for name in (*OURS, "SimpleRNN", "nn.RNN", "geotorch", "LSTM", "RNN(cell)")]
+    predictions = [("predict", name) for name in ("OrRNN", "OrRNNCell", "SimpleRNN")]
+    print_header("batch, length, features, units", *(name for _, name in fits), *map(" ".join, predictions))
+    rows = {}
+    for shape in (SHAPES[i] for i in parser.parse_args().rows):
+        rows[shape] = measure(*shape)
+        label = ", ".join(map(str, shape[:4])) + ", sequences" * shape[4] + ", masked" * shape[5]
+        print_row(label, *(rows[shape][key] for key in fits + predictions))
+        keras.utils.clear_session()
+    summarize("all shapes", list(rows.values()))
+    if usual := [row for shape, row in rows.items() if shape not in EXTREMES]:
+        summarize("without the extremes", usual)
 
 
 if __name__ == "__main__":
