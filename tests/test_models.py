@@ -139,5 +139,10 @@ print(json.dumps([w.tolist() for w in model.get_weights()]))
 def test_the_core_import_is_light():
     # Keras itself loads Matplotlib where it is installed, so the test is that we do without them.
     heavy = ["librosa", "spektral", "skimage", "matplotlib", "numba", "ai_edge_litert"]
-    script = "import sys; sys.modules.update(dict.fromkeys(sys.argv[1:])); import keras_ocrnn as ko; print(ko.OrRNN(3).units)"
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(sys.argv[1:]))
+import keras_ocrnn as ko
+print(ko.OrRNN(3).units)
+"""
     assert run_python(script, *heavy) == "3\n"
