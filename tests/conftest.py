@@ -38,6 +38,12 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.fixture(scope="session")
+def two_devices():
+    """One for all tests: each new strategy numbers its collective operations from the start, and they collide."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
 @pytest.fixture(params=["auto", "portable"] if ON_TENSORFLOW else ["portable"])
 def path(request):
     with ko.use_path(request.param):

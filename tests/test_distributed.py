@@ -35,8 +35,8 @@ def run_two_workers(folder, *arguments):
             worker.kill()
 
 
-def test_two_devices_equal_one(alone):
-    assert_close(distributed_worker.train(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]))[0], alone, 1e-4)
+def test_two_devices_equal_one(alone, two_devices):
+    assert_close(distributed_worker.train(two_devices)[0], alone, 1e-4)
 
 
 def test_two_workers_that_are_killed_and_restarted_equal_one(alone, tmp_path):

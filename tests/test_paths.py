@@ -195,9 +195,9 @@ print(loaded.serve(numpy.load("x.npy")).numpy().tolist())
 
 
 @every_spelling
-def test_mirrored_strategy_trains_to_the_same_weights(spelling, x, calls):
+def test_mirrored_strategy_trains_to_the_same_weights(spelling, x, calls, two_devices):
     single = small_model(spelling)
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with two_devices.scope():
         mirrored = small_model(spelling)
     mirrored.set_weights(single.get_weights())
     for model in single, mirrored:
