@@ -14,7 +14,8 @@ import keras_ocrnn as ko
 
 
 def _lstm(units, return_sequences=False, **orthogonal_options):
-    return keras.layers.LSTM(units, return_sequences=return_sequences)
+    """An LSTM with about as many trained parameters: 4m² against the orthogonal layers' n²/2."""
+    return keras.layers.LSTM(round(units / 8**0.5), return_sequences=return_sequences)
 
 
 LAYERS = {
@@ -27,9 +28,10 @@ LAYERS = {
 }
 
 
-def parser(description):
+def parser(description, cells=tuple(LAYERS)):
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--cells", nargs="+", choices=LAYERS, default=list(LAYERS))
+    if cells:
+        options.add_argument("--cells", nargs="+", choices=cells, default=list(cells))
     options.add_argument(
         "--runs", type=Path, default=Path("runs"), help="for checkpoints and figures; a run found there resumes"
     )
@@ -58,9 +60,26 @@ def batches(arrays, size):
 
 
 def _replace(path, write):
-    draft = path.with_stem("draft")
+    draft = path.with_stem(f"draft-{path.stem}")
     write(draft)
     draft.replace(path)
+
+
+def remembered(path, measure):
+    """`measure()`, taken once and kept as JSON in `path`."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _replace(path, lambda draft: draft.write_text(json.dumps(measure())))
+    return json.loads(path.read_text())
+
+
+def record_output(model, folder, probe):
+    """Keeps what this release makes of `probe`, which the tests hold every stored file to."""
+    sides = {"input": probe, "output": model(probe)}
+    arrays = {
+        "/".join((side, *path)): a for side, tree in sides.items() for path, a in keras.tree.flatten_with_path(tree)
+    }
+    np.savez_compressed(folder / "expected.npz", **arrays)
 
 
 class Run:
@@ -101,10 +120,7 @@ class Run:
 
     def test(self, measure):
         """`measure(model)`, taken once for these weights."""
-        path = self.folder / f"test-{self.step}.json"
-        if not path.exists():
-            _replace(path, lambda draft: draft.write_text(json.dumps(measure(self.model))))
-        return json.loads(path.read_text())
+        return remembered(self.folder / f"test-{self.step}.json", lambda: measure(self.model))
 
     def matrix(self, step):
         return np.load(self.folder / f"w-{step}.npy")

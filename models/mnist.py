@@ -7,7 +7,7 @@ from pathlib import Path
 import keras
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
-from common import LAYERS, Run, batches, parser, print_header, print_row, trained_parameters
+from common import LAYERS, Run, batches, parser, print_header, print_row, record_output, trained_parameters
 
 import keras_ocrnn as ko
 
@@ -89,9 +89,8 @@ def publish(trained, folder, calibration, test):
             *shares,
             f"{np.abs(logits - expected).max() / np.abs(expected).max():.1e}",
         )
-    # Noise with as much ink as a digit, and what this release makes of it.
-    probe = (np.random.default_rng(0).random((4, 784, 1)) < 0.13).astype("float32")
-    np.savez_compressed(folder / "expected.npz", input=probe, output=model(probe))
+    # Noise with as much ink as a digit.
+    record_output(model, folder, (np.random.default_rng(0).random((4, 784, 1)) < 0.13).astype("float32"))
 
 
 def main():

@@ -14,11 +14,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ocrnn.export import rounding
 from keras_ocrnn.export.loops import Loop
-from keras_ocrnn.rnn.activations import modrelu
-from keras_ocrnn.rnn.cell import OrthogonalCell, all_layers, find_cells
-from keras_ocrnn.rnn.recurrence import Options, single_state
+from keras_ocrnn.export.recurrence import FrozenCell, run_loop
+from keras_ocrnn.hope.layers import HOPELayer
+from keras_ocrnn.rnn.cell import all_layers
+from keras_ocrnn.rnn.recurrence import Options
 
 
 @contextlib.contextmanager
@@ -58,100 +58,6 @@ def at_rest(model: keras.Model, constants: bool = False) -> Iterator[None]:
             yield
 
 
-class FrozenCell:
-    """An orthogonal cell's step with W as a constant, in operators that every runtime has."""
-
-    def __init__(self, cell: OrthogonalCell, quantize: str | None) -> None:
-        self.cell = cell
-        self.kernel = cell.read("kernel")
-        self.bias = np.array(cell.read("bias")) if cell.use_bias else None
-        self.matrix = self.dense = np.array(cell.recurrent_matrix())
-        self.blocks = None
-        if quantize:
-            *self.blocks, self.dense = rounding.split(self.matrix)
-        if quantize in ("dynamic", "int8"):
-            self.dense = rounding.to_int8_grid(self.dense, self.matrix)
-        self.dense = tf.constant(self.dense)
-
-    def drive(self, x: Any) -> Any:
-        return tf.matmul(x, self.kernel)
-
-    def step(self, driven: Any, h: Any) -> Any:
-        z = driven + tf.matmul(h, self.dense)
-        if self.blocks:
-            n, (own, partner) = self.cell.units, self.blocks
-            even = tf.pad(h, [(0, 0), (0, 1)]) if n % 2 else h
-            swapped = tf.reshape(tf.reverse(tf.reshape(even, (-1, (n + 1) // 2, 2)), [2]), (-1, n + n % 2))
-            z += h * own + (swapped[:, :n] if n % 2 else swapped) * partner
-        if self.cell.activation is not modrelu or self.bias is None:
-            return self.cell.activate(z, self.bias)
-        # TFLite Micro has no SIGN. A negative bias takes the clipped z away; a positive one adds a jump.
-        threshold, jump = np.maximum(-self.bias, 0), np.maximum(self.bias, 0)
-        h = z - tf.minimum(tf.maximum(z, -threshold), threshold)
-        return h + (tf.cast(z > 0, z.dtype) - tf.cast(z < 0, z.dtype)) * jump if jump.any() else h
-
-    def call(self, original: Callable[..., Any], sequences: Any, states: Any = None, **kwargs: Any) -> Any:
-        if len(sequences.shape) != 2:
-            return original(sequences, states, **kwargs)
-        h = self.step(self.drive(sequences), single_state(states))
-        return h, [h] if isinstance(states, list | tuple) else h
-
-
-def freeze_cells(model: keras.Model, quantize: str | None = None) -> dict[int, FrozenCell]:
-    """Each orthogonal cell of the model, by `id`. Call this outside any graph."""
-    return {id(c): FrozenCell(c, quantize) for c in find_cells(model)}
-
-
-def advice(cells: dict[int, FrozenCell]) -> str:
-    """A likely reason, if there is one, why an export of these cells disagrees with Keras."""
-    if any(c.cell.activation is modrelu and c.bias is not None and c.bias.max() > 0 for c in cells.values()):
-        return "A positive modReLU bias makes a jump that magnifies rounding: train with the default `bias_constraint`."
-    return ""
-
-
-def _recur(
-    loop: Loop, cell: Any, frozen: FrozenCell | None, options: Options, x: Any, initial: Any, mask: Any
-) -> tuple[Any, Any]:
-    """Keras's rules for direction and masks around `loop`, for an orthogonal cell or any other."""
-    batch, from_zero = x.shape[0] or tf.shape(x)[0], initial is None
-    if from_zero:
-        initial = tf.zeros((batch, cell.units), x.dtype)
-    sequences = [x] if mask is None else [x, tf.cast(tf.squeeze(mask, 2) if mask.shape.rank == 3 else mask, tf.bool)]
-    if options.go_backwards:
-        sequences = [tf.reverse(s, [1]) for s in sequences]
-    state = keras.tree.flatten(initial)
-    count = len(state)
-
-    def advance(x_t: Any, old: list[Any]) -> tuple[Any, list[Any]]:
-        if frozen:
-            h = frozen.step(x_t, old[0])
-            return h, [h]
-        output, new = cell(x_t, keras.tree.pack_sequence_as(initial, old[:count]), training=False)
-        return output, keras.tree.flatten(new)
-
-    if frozen:
-        sequences[0] = frozen.drive(sequences[0])
-    # The output is usually one of the states. Where it is not, or a mask parts them, it is one more.
-    output, new = advance(sequences[0][:, 0], state)
-    place = next((i for i, s in enumerate(new) if s is output), count)
-    if place == count or (mask is not None and (options.zero_output_for_mask or not from_zero)):
-        place, state = count, [*state, tf.zeros((batch, *output.shape[1:]), output.dtype)]
-
-    def step(inputs: list[Any], old: list[Any]) -> tuple[Any, list[Any]]:
-        output, new = advance(inputs[0], old)
-        new = [*new, output][: len(old)]
-        if mask is not None:
-            kept = [*old[:count], 0.0] if options.zero_output_for_mask else old
-            new = [
-                tf.where(tf.reshape(inputs[1], [-1] + [1] * (a.shape.rank - 1)), a, b)
-                for a, b in zip(new, kept, strict=True)
-            ]
-        return new[place], new
-
-    outputs, state = loop(step, sequences, state, options.return_sequences)
-    return outputs if options.return_sequences else state[place], keras.tree.pack_sequence_as(initial, state[:count])
-
-
 def _mask(layer: Any, inputs: Any, mask: Any = None) -> Any:
     """`Masking`'s mask, without the REDUCE_ANY that TFLite Micro lacks."""
     return tf.reduce_max(tf.cast(inputs != layer.mask_value, tf.float32), -1) > 0
@@ -172,6 +78,15 @@ def _time_distributed(layer: Any, inputs: Any, training: Any = None, mask: Any =
     return tf.reshape(y, [-1, *keras.ops.shape(inputs)[1:2], *keras.ops.shape(y)[1:]])
 
 
+def _cheaper_form(layer: HOPELayer) -> dict[str, Any]:
+    """One product with the merged kernel, unless the two factors take fewer multiplications."""
+    size, (rank, width) = np.prod(layer.projection.shape[:-1]), layer.kernel.shape
+    if rank * (size + width) < size * width:
+        return {}
+    kernel = layer.projection.numpy() @ layer.kernel.numpy()
+    return {"call": lambda inputs: layer.activate(layer.project(inputs, tf.constant(kernel)))}
+
+
 @contextlib.contextmanager
 def frozen(model: keras.Model, cells: dict[int, FrozenCell], loop_for: Callable[[keras.Layer], Loop]) -> Iterator[None]:
     """Inside, a call of `model` has constants for weights, and each RNN runs in `loop_for(its cell)`."""
@@ -180,7 +95,7 @@ def frozen(model: keras.Model, cells: dict[int, FrozenCell], loop_for: Callable[
         if cell := cells.get(id(layer)):
 
             def recur(options: Options, x: Any, initial: Any, mask: Any, training: bool) -> Any:
-                return _recur(loop_for(layer), layer, cell, options, x, initial, mask)
+                return run_loop(loop_for(layer), layer, cell, options, x, initial, mask)
 
             matrix = functools.partial(tf.constant, cell.matrix)
             return {"recur": recur, "recurrent_matrix": matrix, "call": functools.partial(cell.call, layer.call)}
@@ -189,7 +104,9 @@ def frozen(model: keras.Model, cells: dict[int, FrozenCell], loop_for: Callable[
             def inner_loop(sequences: Any, initial_state: Any, mask: Any, training: bool = False) -> Any:
                 options = Options(layer.return_sequences, layer.go_backwards, layer.zero_output_for_mask, False)
                 own, mask = cells.get(id(layer.cell)), keras.tree.flatten(mask)[0]
-                output, states = _recur(loop_for(layer.cell), layer.cell, own, options, sequences, initial_state, mask)
+                output, states = run_loop(
+                    loop_for(layer.cell), layer.cell, own, options, sequences, initial_state, mask
+                )
                 return output, output, states
 
             return {"inner_loop": inner_loop}
@@ -197,12 +114,15 @@ def frozen(model: keras.Model, cells: dict[int, FrozenCell], loop_for: Callable[
             return {"compute_mask": functools.partial(_mask, layer), "call": functools.partial(_masked, layer)}
         if isinstance(layer, keras.layers.TimeDistributed):
             return {"call": functools.partial(_time_distributed, layer)}
+        if isinstance(layer, HOPELayer) and layer.built:
+            return _cheaper_form(layer)
         return {}
 
     with contextlib.ExitStack() as stack:
+        with tf.init_scope():
+            for layer in all_layers(model):
+                stack.enter_context(replaced(layer, **changes(layer)))
         stack.enter_context(at_rest(model, constants=True))
-        for layer in all_layers(model):
-            stack.enter_context(replaced(layer, **changes(layer)))
         yield
 
 

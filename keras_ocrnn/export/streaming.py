@@ -9,10 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ocrnn.export.freeze import FrozenCell, frozen, replaced, trace
+from keras_ocrnn.export.freeze import frozen, replaced, trace
 from keras_ocrnn.export.interface import Interface
 from keras_ocrnn.export.loops import Loop, Step
+from keras_ocrnn.export.recurrence import FrozenCell
 from keras_ocrnn.export.report import Arrays, ExportError, relative_error
+from keras_ocrnn.hope.layers import HOPEDense
 from keras_ocrnn.rnn.cell import all_layers
 
 _PROBE_LENGTH = 11
@@ -98,7 +100,7 @@ class Stream:
                 causal = (
                     isinstance(layer, keras.layers.Conv1D) and layer.padding == "causal" and layer.kernel_size[0] > 1
                 )
-                if stepping and type(layer) is keras.layers.Dense:
+                if stepping and type(layer) in (keras.layers.Dense, HOPEDense):
                     stack.enter_context(replaced(layer, call=functools.partial(_without_time, layer.call)))
                 if stepping and causal:
                     stack.enter_context(replaced(layer, call=functools.partial(self._convolve, layer, layer.call)))
@@ -138,10 +140,11 @@ class Stream:
         with self._any_length(False), self._recording(whole):
             self.interface(sample | {name: sample[name][:, times] for name in self.timed})
         steps: list[list[tuple[Any, Any]]] = [[] for _ in times]
-        for t, log in zip(times, steps, strict=True):
-            self._before, self._after = self._after, []
-            with self._any_length(True), self._recording(log):
-                self.interface(sample | {name: sample[name][:, t : t + 1] for name in self.timed})
+        with self._any_length(True):
+            for t, log in zip(times, steps, strict=True):
+                self._before, self._after = self._after, []
+                with self._recording(log):
+                    self.interface(sample | {name: sample[name][:, t : t + 1] for name in self.timed})
 
         for (layer, expected), *found in zip(whole, *steps, strict=False):
             if expected is None or any(outputs is None for _, outputs in found):

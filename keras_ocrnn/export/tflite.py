@@ -13,9 +13,10 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from keras_ocrnn.export import integer
 from keras_ocrnn.export.flatbuffer import File
-from keras_ocrnn.export.freeze import advice, freeze_cells, frozen, trace
+from keras_ocrnn.export.freeze import frozen, trace
 from keras_ocrnn.export.interface import Interface
 from keras_ocrnn.export.loops import Loop, tflite_loop
+from keras_ocrnn.export.recurrence import advice, freeze_cells
 from keras_ocrnn.export.report import Arrays, ExportError, Report, check, latency_ms, tolerance_for
 from keras_ocrnn.export.streaming import Stream
 from keras_ocrnn.files import PathLike, new_output

@@ -141,6 +141,8 @@ class OCRNNModel(keras.Model):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        if isinstance(callbacks, keras.callbacks.CallbackList):
+            callbacks = callbacks.callbacks
         callbacks = [_LogOrthogonality(), *keras.tree.flatten(callbacks or [])]
         return super().fit(x, y, batch_size, epochs, verbose, callbacks, *args, **kwargs)
 
