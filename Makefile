@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # TFLite Micro publishes wheels for x86-64 Linux only; elsewhere its tests are skipped.
-TEST_EXTRAS := test,plots$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell echo ,micro))
+TEST_EXTRAS := test,plots,cracks,sleep,voice$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(shell echo ,micro))
 
 .PHONY: demo test lint
 
 demo: .venv/.core
-	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/ocrnn demo
+	$(BIN)/ocrnn demo
 
 test: .venv/.test
 	KERAS_BACKEND=tensorflow $(BIN)/pytest -q -n 2
@@ -16,6 +16,7 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 .venv/.core: setup.cfg
 	$(PYTHON) -m venv .venv

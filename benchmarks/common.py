@@ -3,7 +3,10 @@
 import os
 import platform
 import statistics
+import subprocess
+import sys
 import time
+import timeit
 from importlib.metadata import version
 
 import keras
@@ -62,3 +65,31 @@ def spread(ratios):
 
 def print_machine(*packages):
     print(f"{os.cpu_count()} cores, {platform.machine()};", ", ".join(f"{name} {version(name)}" for name in packages))
+
+
+def repeat(function, steps, tick):
+    """A runner, given any function."""
+    for _ in range(steps):
+        tick()
+        function()
+
+
+def best_of(function, rounds=3):
+    """Milliseconds for a call too long to race."""
+    return min(timeit.repeat(function, number=1, repeat=rounds)) * 1e3
+
+
+def command(*arguments):
+    """Milliseconds and peak megabytes of a Python process. A small parent starts it, as Linux counts that in."""
+    script = (
+        "import resource, subprocess, sys, time; start = time.perf_counter(); "
+        "subprocess.run([sys.executable, *sys.argv[1:]], check=True, stdout=subprocess.DEVNULL); "
+        "print((time.perf_counter() - start) * 1e3, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return tuple(map(float, done.stdout.split()))
+
+
+def ocrnn(*arguments):
+    return command("-m", "ocrnn_launcher", *arguments)

@@ -1,29 +1,45 @@
 """Orthogonal recurrent layers for Keras 3."""
 
-from keras_ocrnn import diagnostics, export, tasks
+from keras_ocrnn import applications, diagnostics, export, hope, tasks
+from keras_ocrnn.hope.generative import HOPE
+from keras_ocrnn.hope.layers import HOPEConv2D, HOPEDense
+from keras_ocrnn.hope.patches import PatchFeatures
+from keras_ocrnn.hope.penalty import OrthogonalPenalty
 from keras_ocrnn.native.choice import use_path
 from keras_ocrnn.orthogonal.initializers import BlockDiagonal
 from keras_ocrnn.rnn.activations import NonPositive, modrelu
 from keras_ocrnn.rnn.cell import OrthogonalCell, find_cells
 from keras_ocrnn.rnn.cells import OrRNNCell, PdRNNCell, ScoRNNCell
 from keras_ocrnn.rnn.layers import OrRNN, OrthogonalRNN, PdRNN, ScoRNN
+from keras_ocrnn.signals import amplitude  # noqa: F401 (registers the layers of stored sleep models)
+from keras_ocrnn.signals.mfcc import MFCC
+from keras_ocrnn.signals.voice import VoiceFeatures
 from keras_ocrnn.training.model import OCRNNModel
 
 __all__ = [
+    "HOPE",
+    "MFCC",
     "BlockDiagonal",
+    "HOPEConv2D",
+    "HOPEDense",
     "NonPositive",
     "OCRNNModel",
     "OrRNN",
     "OrRNNCell",
     "OrthogonalCell",
+    "OrthogonalPenalty",
     "OrthogonalRNN",
+    "PatchFeatures",
     "PdRNN",
     "PdRNNCell",
     "ScoRNN",
     "ScoRNNCell",
+    "VoiceFeatures",
+    "applications",
     "diagnostics",
     "export",
     "find_cells",
+    "hope",
     "modrelu",
     "tasks",
     "use_path",

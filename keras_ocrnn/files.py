@@ -1,12 +1,19 @@
-"""Writing outputs whole or not at all."""
+"""Reading files without running any code from them, and writing outputs whole or not at all."""
 
 import contextlib
 import os
 import tempfile
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
 
 PathLike = str | os.PathLike[str]
+MAX_UNPACKED_BYTES = 2**31
 
 
 def check_free(path: Path, overwrite: bool = False) -> None:
@@ -15,6 +22,9 @@ def check_free(path: Path, overwrite: bool = False) -> None:
         raise FileExistsError(f"{path} is an existing folder. Choose another path.")
     if path.exists() and not overwrite:
         raise FileExistsError(f"{path} exists. Choose another path, or ask to overwrite it.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise PermissionError(f"{path} cannot be written, because {folder} is no folder that you can write to.")
 
 
 @contextlib.contextmanager
@@ -28,3 +38,37 @@ def new_output(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
         yield draft
         check_free(path, overwrite)
         draft.replace(path)
+
+
+def _check_unpacked_size(path: Path) -> None:
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
+            raise ValueError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES:,} bytes.")
+
+
+def read_model(path: Path) -> keras.Model:
+    """A model from a `.keras` file."""
+    with path.open("rb") as file:
+        if path.suffix != ".keras" or not zipfile.is_zipfile(file):
+            raise ValueError(f'{path} is not a whole `.keras` file. Write one with `model.save("model.keras")`.')
+    _check_unpacked_size(path)
+    try:
+        return keras.saving.load_model(path.resolve(), compile=False, safe_mode=True)
+    except (KeyError, TypeError, zipfile.BadZipFile) as error:
+        raise ValueError(
+            f"Keras cannot load {path}. If the model has classes of your own, use it from Python. "
+            f"Keras says: {str(error)[:300]}"
+        ) from error
+
+
+def read_arrays(path: Path, named: bool = False) -> Any:
+    """The array in a `.npy` file, or a dict of those in a `.npz` file that has several or is read `named`."""
+    _check_unpacked_size(path)
+    try:
+        content = np.load(path, mmap_mode="r", allow_pickle=False)
+        arrays = {"": content} if isinstance(content, np.ndarray) else dict(content)
+    except (EOFError, MemoryError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(
+            f"{path} is not a whole `.npy` or `.npz` file of numbers. Write one with `numpy.save`."
+        ) from error
+    return arrays.popitem()[1] if len(arrays) == 1 and not named else arrays

@@ -19,7 +19,7 @@ if ON_TENSORFLOW:
     )
 
 
-collect_ignore = [] if ON_TENSORFLOW else ["export", "test_distributed.py"]
+collect_ignore = [] if ON_TENSORFLOW else ["export", "applications", "test_distributed.py", "test_graphs.py"]
 
 
 def pytest_collection_modifyitems(config, items):

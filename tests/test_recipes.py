@@ -11,6 +11,7 @@ import pytest
 from helpers import assert_close
 
 import keras_ocrnn as ko
+from keras_ocrnn.applications.store import read_network
 
 pytestmark = pytest.mark.tensorflow
 ROOT = Path(__file__).parents[1]
@@ -19,7 +20,6 @@ ROOT = Path(__file__).parents[1]
 @pytest.fixture
 def recipe(tmp_path, monkeypatch, capsys):
     """Runs a recipe in quick mode, and returns the first cell of each table row it prints."""
-    monkeypatch.syspath_prepend(ROOT / "models")
 
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments), "--quick", "--runs", str(tmp_path)])
@@ -39,12 +39,53 @@ def test_retraction_gap(recipe):
     assert recipe("retraction_gap", "--cells", "scoRNN")[2:] == ["scoRNN"] * 2
 
 
-@pytest.mark.parametrize("task", ["permuted", "pixel"])
-def test_mnist_on_noise(task, recipe, tmp_path, rng):
+@pytest.fixture
+def noise(tmp_path, rng):
+    """A file like MNIST's."""
     images, labels = rng.integers(256, size=(96, 28, 28), dtype=np.uint8), rng.integers(10, size=96)
     np.savez(tmp_path / "noise.npz", x_train=images, y_train=labels, x_test=images[:8], y_test=labels[:8])
+    return tmp_path / "noise.npz"
+
+
+def test_hope_on_noise(recipe, noise, tmp_path):
+    networks = ["784-[200-1000]-10", "784-(200-1000)-10"]
+    assert (
+        recipe("hope_supervised", noise, "--networks", *networks, "--seeds", 1, "--publish", tmp_path / "p")[3:]
+        == networks
+    )
+    assert recipe("hope_features", noise)[6::3] == ["HOPE-movMF", "1000"]
+
+
+def test_cracks_on_noise(recipe, tmp_path, rng):
+    for folder, count in ("train", 20), ("test/Negative", 2), ("test/Positive", 2):
+        (tmp_path / folder).mkdir(parents=True)
+        for number in range(count):
+            keras.utils.save_img(tmp_path / folder / f"{number}.jpg", rng.normal(size=(227, 227, 3)))
+    assert len(recipe("cracks", tmp_path)) == 16
+
+
+def test_sleep_on_synthetic_nights(recipe, tmp_path):
+    (tmp_path / "h.txt").write_text("W\nN1\nN2\nN3\nR\n" * 4)
+    assert recipe("sleep_synthetic", tmp_path / "h.txt", tmp_path / "h.txt")[2:] == ["Keras", "float", "int8"]
+    assert recipe("sleep", tmp_path / "synthetic-quick", "--cells", "pdRNN")[3:5] == ["boosted trees", "pdRNN"]
+
+
+def test_voice_on_noise(recipe, tmp_path, rng):
+    import soundfile
+
+    lines = ["file,speaker,pathological,polyp,age,session"]
+    for digit, speaker, index in np.ndindex(2, 3, 2):
+        soundfile.write(tmp_path / (name := f"{digit}_{speaker}_{5 * index}.wav"), rng.normal(0, 0.1, 2000), 16000)
+        lines.append(f"{name},{digit}{speaker},{digit},{digit},{30 + speaker},{index}")
+    (tmp_path / "l.csv").write_text("\n".join(lines))
+    assert recipe("voice", tmp_path / "l.csv", "--cells", "scoRNN")[-2:] == ["frames pooled, split 4:1", "by speaker"]
+    assert recipe("spoken_digits", tmp_path, "--cells", "LSTM")[3::3] == ["LSTM", "220-[64-1024]-10"]
+
+
+@pytest.mark.parametrize("task", ["permuted", "pixel"])
+def test_mnist_on_noise(task, recipe, noise, tmp_path):
     publish = ["--publish", tmp_path / "published"] * (task == "permuted")
-    rows = recipe("mnist", tmp_path / "noise.npz", "--task", task, "--cells", "pdRNN", "LSTM", *publish)
+    rows = recipe("mnist", noise, "--task", task, "--cells", "pdRNN", "LSTM", *publish)
     assert rows[3:5] == ["pdRNN", "LSTM"]
     assert ("step_int8.tflite" in rows) == bool(publish)
 
@@ -65,7 +106,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(recipe, tmp_path, monkeyp
     assert history()[1] == pytest.approx(expected, 1e-5)
 
 
-STORED = sorted(path for path in (ROOT / "saved_models").glob("*/*") if path.name not in ("README.md", "expected.npz"))
+STORED = sorted(p for p in ROOT.glob("saved_models/*/*") if p.suffix in (".keras", ".tflite") or p.name == "serving")
 
 
 @pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -73,17 +114,31 @@ def test_every_stored_file_gives_its_recorded_output(path):
     import tensorflow as tf
     from ai_edge_litert.interpreter import Interpreter
 
-    x, expected = np.load(path.with_name("expected.npz")).values()
+    recorded = np.load(path.with_name("expected.npz"))
+    inputs, expected = (
+        {name.rpartition("/")[2]: array for name, array in recorded.items() if name.startswith(side)}
+        for side in ("input", "output")
+    )
     if path.suffix == ".keras":
-        found = keras.saving.load_model(path).predict(x, verbose=0)
+        found = read_network(path)(inputs.get("input", inputs))
     elif path.is_dir():
         loaded = tf.saved_model.load(path / "1")
-        found = loaded.signatures["serving_default"](input=x)["output"]
+        found = loaded.signatures["serving_default"](**inputs)
     elif path.stem.startswith("step"):
-        found = ko.export.StreamingRunner(path).run(x)[:, -1]
+        found = ko.export.StreamingRunner(path).run(inputs["input"])[:, -1]
     else:
-        found = Interpreter(model_path=str(path)).get_signature_runner()(input=x)["output"]
+        found = Interpreter(model_path=str(path)).get_signature_runner()(**inputs)
     assert_close(found, expected, 0.1 if path.stem.endswith(("int8", "dynamic")) else 2e-4)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("saved_models/*/settings.json")), ids=lambda path: path.parent.name)
+def test_every_stored_folder_opens(path):
+    settings = json.loads(path.read_text())
+    name = settings.pop("application")
+    kind = {"cracks": "Detector", "sleep": "Stager", "voice": "Classifier"}[name]
+    loaded = getattr(getattr(ko.applications, name), kind).load(path.parent)
+    assert settings.pop("format") == 1
+    assert {name: getattr(loaded, name) for name in settings} == settings
 
 
 def test_the_stored_models_stay_small():

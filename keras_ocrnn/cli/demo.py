@@ -4,19 +4,19 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import keras
-
-from keras_ocrnn.files import check_free
-
 _EPOCHS = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
     parser.add_argument("--out", type=Path, help="the TFLite file to write (default: in a new temporary folder)")
 
 
 def run(options: argparse.Namespace) -> None:
+    import keras
+
     from keras_ocrnn.applications import digits
+    from keras_ocrnn.files import check_free
 
     path = options.out or Path(tempfile.mkdtemp(prefix="ocrnn-"), "digits.tflite")
     check_free(path)

@@ -4,12 +4,10 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from keras_ocrnn import export
-from keras_ocrnn.cli.reading import read_arrays, read_model
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a .keras file")
+    parser.set_defaults(run=run)
+    parser.add_argument("model", type=Path, help="a .keras file, or an application's model folder")
     parser.add_argument(
         "out", type=Path, help="a .tflite file, a .h header (always streaming), or else a TF Serving folder"
     )
@@ -23,12 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from keras_ocrnn import export
+    from keras_ocrnn.applications.store import read_network
+    from keras_ocrnn.files import read_arrays
+
     kind = options.out.suffix.lower()
     if options.quantize and kind not in (".tflite", ".h"):
         raise ValueError(f"--quantize needs an output that ends in .tflite or .h. Received: {options.out}")
     if options.quantize == "int8" and not options.data:
         raise ValueError("--quantize int8 needs --data, real input on which to measure ranges.")
-    model = read_model(options.model)
+    model = read_network(options.model)
     shared = {"representative_data": options.data and read_arrays(options.data), "tolerance": options.tolerance}
     if kind == ".tflite":
         print(

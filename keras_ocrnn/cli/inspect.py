@@ -3,15 +3,10 @@
 import argparse
 from pathlib import Path
 
-from keras_ocrnn import diagnostics
-from keras_ocrnn.cli.reading import read_arrays, read_model
-from keras_ocrnn.diagnostics import plots
-from keras_ocrnn.files import new_output
-from keras_ocrnn.rnn.cell import find_cells
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a .keras file")
+    parser.set_defaults(run=run)
+    parser.add_argument("model", type=Path, help="a .keras file, or an application's model folder")
     parser.add_argument("--plot", type=Path, help="a picture to write: .png, .svg or .pdf")
     parser.add_argument(
         "--data", type=Path, help="a .npy file of input; its first 32 sequences give the gradient over time"
@@ -20,7 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    model = read_model(options.model)
+    from keras_ocrnn import diagnostics
+    from keras_ocrnn.applications.store import read_network
+    from keras_ocrnn.diagnostics import plots
+    from keras_ocrnn.files import new_output, read_arrays
+    from keras_ocrnn.rnn.cell import find_cells
+
+    model = read_network(options.model)
     cells = find_cells(model)
     if not cells:
         raise ValueError(f"{options.model} has no orthogonal layer.")

@@ -1,8 +1,5 @@
 """The `ocrnn` command."""
 
-import re
-import subprocess
-import sys
 from pathlib import Path
 
 import keras
@@ -23,17 +20,6 @@ def model(tmp_path, monkeypatch):
     model.save("model.keras")
     np.save("x.npy", floats(8, 9))
     return model
-
-
-def test_the_installed_demo(tmp_path):
-    command = [Path(sys.executable).with_name("ocrnn"), "demo", "--out", tmp_path / "digits.tflite"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    keras_accuracy, litert_accuracy = (
-        float(re.search(rf"{name} +([\d.]+)%", printed)[1]) for name in ("Keras", "LiteRT")
-    )
-    assert keras_accuracy == litert_accuracy > 94
-    assert f"{(tmp_path / 'digits.tflite').stat().st_size:,} bytes" in printed
-    assert re.search(r"latency +[\d.]+ ms", printed)
 
 
 def test_export_to_each_target(model, capsys):

@@ -1,0 +1,119 @@
+"""Mel-frequency cepstral coefficients, in the six steps of the thesis's section 3.2."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+_SMALLEST_POWER, _RANGE_DB = 1e-10, 80
+
+
+def mel_filters(sample_rate: int, fft_length: int, count: int, low: float, high: float) -> np.ndarray:
+    """(bins, count): triangles of equal area, evenly spaced on the scale 2595 log10(1 + f / 700)."""
+    corners = np.geomspace(700 + low, 700 + high, count + 2) - 700
+    frequencies = np.fft.rfftfreq(fft_length, 1 / sample_rate)
+    return np.transpose(
+        [np.interp(frequencies, corners[k : k + 3], [0, 2 / (corners[k + 2] - corners[k]), 0]) for k in range(count)]
+    )
+
+
+@keras.saving.register_keras_serializable(package="keras_ocrnn")
+class MFCC(keras.Layer):
+    """From waveforms (batch, samples) to (batch, 1 + samples // hop, coefficients).
+
+    It equals `librosa.feature.mfcc` with `window="hamming"` and `htk=True`, on each clip by itself.
+    Zeros at the end of a clip are padding: they change no other frame, and their own frames are masked.
+
+    Args:
+        sample_rate: In hertz.
+        coefficients: The number that are kept, at most `mels`.
+        frame_length: Samples in a frame; a power of two, which TFLite's transform needs.
+        hop: Samples between frames.
+        mels: The number of triangular filters.
+        fmin: Where the first filter begins, in hertz.
+        fmax: Where the last ends. Defaults to half the sample rate.
+        preemphasis: The k of y[n] = x[n] − k x[n − 1].
+        normalize: Whether to take away each clip's mean and scale its peak to 1 first.
+
+    Example:
+
+    ```python
+    ko.MFCC(16000)(np.random.normal(size=(4, 16000)))  # (4, 63, 20)
+    ```
+    """
+
+    def __init__(
+        self,
+        sample_rate: int,
+        coefficients: int = 20,
+        frame_length: int = 512,
+        hop: int = 256,
+        mels: int = 40,
+        fmin: float = 0.0,
+        fmax: float | None = None,
+        preemphasis: float = 0.97,
+        normalize: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"dtype": "float32"} | kwargs)  # Powers span more than 16 bits can.
+        fmax = sample_rate / 2 if fmax is None else fmax
+        if frame_length < 2 or frame_length & (frame_length - 1) or hop < 1:
+            raise ValueError(f"Expected a power of two and a positive hop. Received: {frame_length=}, {hop=}")
+        if not (1 <= coefficients <= mels and 0 <= fmin < fmax <= sample_rate / 2):
+            raise ValueError(
+                "Expected 1 ≤ coefficients ≤ mels and 0 ≤ fmin < fmax ≤ sample_rate / 2. "
+                f"Received: {coefficients=}, {mels=}, {fmin=}, {fmax=}, {sample_rate=}"
+            )
+        self.sample_rate, self.coefficients, self.frame_length, self.hop = sample_rate, coefficients, frame_length, hop
+        self.mels, self.fmin, self.fmax, self.preemphasis, self.normalize = mels, fmin, fmax, preemphasis, normalize
+        self.input_spec = keras.InputSpec(ndim=2)
+
+    def _extent(self, x: Any) -> Any:
+        """The positions 1, 2, ... and that of each clip's last sample that is not zero."""
+        position = ops.arange(1, ops.shape(x)[1] + 1, dtype="int32")
+        return position, ops.max(position * ops.cast(ops.not_equal(x, 0), "int32"), 1, keepdims=True)
+
+    def prepare(self, x: Any) -> Any:
+        """Steps 1 and 2."""
+        position, length = self._extent(x)
+        present = ops.cast(position <= length, x.dtype)
+        if self.normalize:
+            x = x - present * (ops.sum(x, 1, keepdims=True) / ops.cast(ops.maximum(length, 1), x.dtype))
+            x = x * (1 / (ops.max(ops.abs(x), 1, keepdims=True) + 1e-30))
+        if self.preemphasis:
+            x = (x - self.preemphasis * ops.pad(x[:, :-1], [(0, 0), (1, 0)])) * present
+        return x
+
+    def power(self, x: Any, window: np.ndarray) -> Any:
+        """Step 3, for frames centred on every `hop`-th sample."""
+        half = len(window) // 2
+        frames = ops.extract_sequences(ops.pad(x, [(0, 0), (half, half)]), len(window), self.hop)
+        real, imaginary = ops.rfft(frames * ops.convert_to_tensor(window, x.dtype))
+        return real * real + imaginary * imaginary
+
+    def cepstra(self, x: Any, mask: Any) -> Any:
+        """Steps 3 to 6."""
+        filters = mel_filters(self.sample_rate, self.frame_length, self.mels, self.fmin, self.fmax)
+        power = ops.matmul(self.power(x, np.hamming(self.frame_length + 1)[:-1]), filters.astype(self.compute_dtype))
+        power = ops.maximum(power * ops.expand_dims(ops.cast(mask, x.dtype), -1), _SMALLEST_POWER)
+        power = ops.maximum(power, ops.max(power, (1, 2), keepdims=True) * 10 ** (-_RANGE_DB / 10))
+        cosines = np.cos(np.outer(np.arange(self.mels) + 0.5, np.arange(self.coefficients)) * np.pi / self.mels)
+        cosines *= 10 / math.log(10) / np.linalg.norm(cosines, axis=0)
+        return ops.matmul(ops.log(power), cosines.astype(self.compute_dtype))
+
+    def call(self, x: Any) -> Any:
+        return self.cepstra(self.prepare(x), self.compute_mask(x))
+
+    def compute_mask(self, x: Any, mask: Any = None) -> Any:
+        if keras.backend.is_keras_tensor(x):
+            return keras.KerasTensor(self.compute_output_shape(x.shape)[:2], "bool")
+        return ops.arange(ops.shape(x)[1] // self.hop + 1, dtype="int32") * self.hop <= self._extent(x)[1]
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
+        return input_shape[0], input_shape[1] and 1 + input_shape[1] // self.hop, self.coefficients
+
+    def get_config(self) -> dict[str, Any]:
+        names = "sample_rate coefficients frame_length hop mels fmin fmax preemphasis normalize"
+        return super().get_config() | {name: getattr(self, name) for name in names.split()}

@@ -1,0 +1,1 @@
+"""The default crack detector, which is installed with the package."""

@@ -1,0 +1,43 @@
+"""The MFCC layer against librosa, and the periodicity features."""
+
+import keras
+import librosa
+import numpy as np
+import pytest
+import scipy.signal
+from helpers import array, assert_close
+
+import keras_ocrnn as ko
+
+
+@pytest.mark.parametrize(
+    ("rate", "count", "length", "hop", "mels", "band"),
+    [(16000, 20, 512, 256, 40, (0, None)), (8000, 13, 256, 80, 23, (100, 3500))],
+)
+@pytest.mark.parametrize("prepared", [True, False])
+def test_mfcc_equals_librosa_on_each_clip_of_a_padded_batch(rate, count, length, hop, mels, band, prepared, rng):
+    clips = [rng.normal(0.1, 0.2, 4000), np.r_[np.zeros(900), np.sin(np.arange(1660) / 3.0) + 0.1]]
+    layer = ko.MFCC(rate, count, length, hop, mels, *band, preemphasis=0.97 * prepared, normalize=prepared)
+    x = keras.utils.pad_sequences(clips, dtype="float32", padding="post")
+    for clip, found, mask in zip(clips, array(layer(x)), array(layer.compute_mask(x)), strict=True):
+        y = scipy.signal.lfilter([1, -0.97], 1, librosa.util.normalize(clip - clip.mean())) if prepared else clip
+        options = {"n_fft": length, "hop_length": hop, "n_mels": mels, "fmin": band[0], "fmax": band[1]}
+        expected = librosa.feature.mfcc(y=y, sr=rate, n_mfcc=count, window="hamming", htk=True, **options).T
+        assert_close(found[mask > 0], expected, 1e-4)
+
+
+@pytest.mark.parametrize("kind", [ko.MFCC, ko.VoiceFeatures])
+def test_padding_silence_and_reload(kind, tmp_path, rng):
+    masking = [keras.layers.Masking()] * (kind is ko.VoiceFeatures)
+    model = keras.Sequential([keras.Input((None,)), kind(8000, 8, 256, 100), *masking, ko.OrRNN(4)])
+    x = rng.normal(size=(2, 1234)).astype("float32")
+    model.save(tmp_path / "m.keras")
+    assert_close(keras.saving.load_model(tmp_path / "m.keras")(np.pad(x * 1e-3, [(0, 0), (0, 700)])), model(x), 1e-4)
+    assert np.isfinite(array(model(x * 0))).all()
+
+
+def test_noise_fills_the_valleys_and_lowers_the_cepstral_peak(rng):
+    pulses = np.arange(8000) % 100 == 0
+    x = (pulses + np.array([[0.001], [0.01], [0.1]]) * rng.normal(size=8000)).astype("float32")
+    features = array(ko.VoiceFeatures(16000)(x))[:, 3:-3].mean(1)
+    assert (np.diff(features[:, 22:37], axis=0) < 0).all()
