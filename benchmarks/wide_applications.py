@@ -51,26 +51,22 @@ def write_night(path, hours, channels, rate):
 
 
 def tiny_sleep_net():
-    """TinySleepNet's layer sizes, behind the same input and output as ours."""
+    """TinySleepNet's layer sizes, with the same fast form of the first convolution as ours."""
     layers = keras.layers
 
-    def block(length, stride=1):
+    def block(pool=1):
+        pooling = [layers.MaxPooling2D((1, pool), padding="same")] * (pool > 1)
         return [
-            layers.Conv2D(128, (1, length), (1, stride), "same", use_bias=False),
+            layers.Conv2D(128, (1, 8), padding="same", use_bias=False),
+            *pooling,
             layers.BatchNormalization(),
             layers.ReLU(),
         ]
 
-    stack = [
-        layers.Reshape((-1, 3000, 1)),
-        *block(50, 6),
-        layers.MaxPooling2D((1, 8), padding="same"),
-        layers.Dropout(0.5),
-    ]
-    stack += [*block(8), *block(8), *block(8), layers.MaxPooling2D((1, 4), padding="same"), layers.Reshape((-1, 2048))]
-    stack += [layers.Dropout(0.5), layers.LSTM(128, return_sequences=True), layers.Dense(5, "softmax")]
+    stack = [layers.Reshape((-1, 500, 6)), *block(8), layers.Dropout(0.5), *block(), *block(), *block(4)]
+    stack += [layers.Reshape((-1, 2048)), layers.Dropout(0.5), layers.LSTM(128, return_sequences=True)]
     inputs = keras.Input((None, 3000))
-    return keras.Model(inputs, keras.Sequential(stack)(inputs))
+    return keras.Model(inputs, keras.Sequential([*stack, layers.Dense(5, "softmax")])(inputs))
 
 
 def sleep(data):

@@ -7,7 +7,7 @@ from keras_ocrnn.hope.patches import PatchFeatures
 from keras_ocrnn.hope.penalty import OrthogonalPenalty
 from keras_ocrnn.native.choice import use_path
 from keras_ocrnn.orthogonal.initializers import BlockDiagonal
-from keras_ocrnn.rnn.activations import NonPositive, modrelu
+from keras_ocrnn.rnn.activations import NonPositive, fading_relu, modrelu
 from keras_ocrnn.rnn.cell import OrthogonalCell, find_cells
 from keras_ocrnn.rnn.cells import OrRNNCell, PdRNNCell, ScoRNNCell
 from keras_ocrnn.rnn.layers import OrRNN, OrthogonalRNN, PdRNN, ScoRNN
@@ -38,6 +38,7 @@ __all__ = [
     "applications",
     "diagnostics",
     "export",
+    "fading_relu",
     "find_cells",
     "hope",
     "modrelu",

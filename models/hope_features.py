@@ -80,6 +80,7 @@ def main():
     def with_network(labels, seed):
         sets = features("HOPE-movMF", sizes[-1])
         x, test_x = half_whitened(sets) if labels > 1000 else sets
+        x, test_x = (part * np.float32(40 / part.shape[1] ** 0.5) for part in (x, test_x))  # One length for any K.
         keras.utils.set_random_seed(seed)
         known = np.random.default_rng(seed).permutation(len(x))[:labels]
         model = network(f"{x.shape[1]}-[{min(200, x.shape[1])}-1000]-10", (0.3, 0.2))

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import scipy.ndimage
 import scipy.signal
+import scipy.stats
 from common import parser, print_header, print_row, remembered
 from sklearn.ensemble import HistGradientBoostingClassifier
 
@@ -14,19 +15,21 @@ from keras_ocrnn.applications.evaluation import Evaluation
 
 
 def boosted_trees(nights, folds):
-    """On each epoch's features, or its spectrum, beside their means over its neighbours."""
+    """On each epoch's features, or its spectrum, as they are and against the night's, and smoothed over neighbours."""
 
     def describe(night):
         x = night.x if night.x.shape[1] != 3000 else scipy.signal.welch(night.x, nperseg=100)[1][:, :35]
-        x = np.arcsinh(x / (np.abs(x).mean(0) * 1e-3 + 1e-30))
-        return np.hstack([x, *(scipy.ndimage.uniform_filter1d(x, size, 0) for size in (3, 11))])
+        ranks = scipy.stats.rankdata(x, axis=0) / len(x)
+        return np.hstack([x, ranks, *(scipy.ndimage.gaussian_filter1d(ranks, width, 0) for width in (1, 4, 16))])
 
     x, y = np.concatenate([describe(night) for night in nights]), np.concatenate([night.targets for night in nights])
     subjects = np.repeat([night.subject for night in nights], [len(night.x) for night in nights])
     fold, scores = splits.folds(subjects, folds), np.zeros((len(y), 5))
     for number in range(folds):
         known = (fold != number) & (y >= 0)
-        trees = HistGradientBoostingClassifier(max_iter=60, early_stopping=False).fit(x[known], y[known])
+        trees = HistGradientBoostingClassifier(max_iter=150, max_features=0.1, max_bins=63, early_stopping=False).fit(
+            x[known], y[known]
+        )
         scores[np.ix_(fold == number, trees.classes_)] = trees.predict_proba(x[fold == number])
     return Evaluation(sleep.STAGES, y, scores.argmax(1), scores, subjects).subset(y >= 0)
 

@@ -55,7 +55,7 @@ def test_options_in_combination_match_numpy(spelling, sequences, backwards, zero
 
 
 @every_spelling
-@pytest.mark.parametrize("activation", ["tanh", "relu", "linear", "gelu", "softmax"])
+@pytest.mark.parametrize("activation", ["tanh", "relu", "linear", "gelu", "softmax", ko.fading_relu])
 def test_keras_activations_match_simple_rnn(spelling, activation, path, x, mask):
     options = {"activation": activation, "return_sequences": True, "go_backwards": True}
     layer, stock = make(spelling, 6, **options, **lively(6)), keras.layers.SimpleRNN(6, **options)
@@ -279,3 +279,10 @@ def test_misplaced_settings_are_named(x):
         keras.Sequential([keras.Input((7,)), ko.OrRNNCell(4)])
     with pytest.raises(ValueError, match="no weights yet"):
         ko.OrRNNCell(4).recurrent_matrix()
+
+
+def test_under_fading_relu_a_long_stream_ends_like_a_short_one(path, rng):
+    x = (1 + rng.normal(0, 0.1, (2, 3000, 3))).astype("float32")
+    layer = ko.OrRNN(8, ko.fading_relu, negative_ones=0, recurrent_initializer="zeros")
+    assert_close(layer(x), layer(x[:, -100:]), 1e-4)
+    assert ko.OrRNN.from_config(layer.get_config()).activation is ko.fading_relu

@@ -86,7 +86,7 @@ def check_paths_agree(shape, units, kind, activation, masking, options, seed, tr
     st.tuples(st.integers(1, 30), st.integers(1, 20), st.integers(1, 40)),
     st.integers(1, 90),
     st.sampled_from(KINDS),
-    st.sampled_from(["modrelu", "tanh", "relu", "linear"]),
+    st.sampled_from(["modrelu", "tanh", "relu", "linear", ko.fading_relu]),
     st.sampled_from([None, 0.3, 0.9]),
     st.fixed_dictionaries(
         dict.fromkeys(["return_sequences", "go_backwards", "zero_output_for_mask", "use_bias"], st.booleans())

@@ -41,3 +41,11 @@ def test_noise_fills_the_valleys_and_lowers_the_cepstral_peak(rng):
     x = (pulses + np.array([[0.001], [0.01], [0.1]]) * rng.normal(size=8000)).astype("float32")
     features = array(ko.VoiceFeatures(16000)(x))[:, 3:-3].mean(1)
     assert (np.diff(features[:, 22:37], axis=0) < 0).all()
+
+
+def test_phases_are_the_planted_ones_at_either_polarity():
+    harmonics, phases = np.arange(1, 31), np.r_[0, 0.5, 0.3, 1, np.zeros(26)]
+    x = np.cos(2 * np.pi * 160 * np.outer(np.arange(8000) / 16000, harmonics) + phases).sum(1).astype("float32")
+    found = array(ko.VoiceFeatures(16000, preemphasis=0)(np.stack([x, -x])))[:, 10, -6:]
+    angles = np.diff(phases[:4])
+    assert_close(found, np.tile(np.c_[np.cos(angles), np.sin(angles)].ravel(), (2, 1)), 0.01)

@@ -154,3 +154,11 @@ def test_bad_arguments_are_named():
         ko.OCRNNModel(keras.Sequential([ko.OrRNN(4)]))
     with pytest.raises(ValueError, match="`rebase_every` must be"):
         ko.OCRNNModel(stock()).compile("adam", rebase_every=0)
+
+
+def test_a_ready_list_of_callbacks_is_used():
+    model, seen = ko.OCRNNModel([keras.Input((3, 1)), ko.OrRNN(2)]), []
+    model.compile("sgd", "mse")
+    callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: seen.extend(logs))
+    model.fit(np.ones((2, 3, 1)), np.ones((2, 2)), verbose=0, callbacks=keras.callbacks.CallbackList([callback]))
+    assert seen == ["loss", "orthogonality_error"]

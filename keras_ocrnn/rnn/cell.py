@@ -19,11 +19,13 @@ from keras_ocrnn.orthogonal.initializers import BlockDiagonal
 from keras_ocrnn.orthogonal.parametrization import Parametrization
 from keras_ocrnn.orthogonal.retractions import RETRACTIONS
 from keras_ocrnn.rnn import recurrence
-from keras_ocrnn.rnn.activations import NonPositive, modrelu
+from keras_ocrnn.rnn.activations import NonPositive, fading_relu, modrelu
 
 MAX_UNITS = 8192
 SEQUENCE_OPTIONS = ("return_sequences", "return_state", "go_backwards", "stateful", "unroll", "zero_output_for_mask")
-_FUSED = {keras.activations.relu: "relu", keras.activations.tanh: "tanh", keras.activations.linear: "linear"}
+_FUSED = {
+    f: f.__name__ for f in (keras.activations.relu, keras.activations.tanh, keras.activations.linear, fading_relu)
+}
 
 
 def _checked(name: str, value: Any, kind: type, low: float, high: float) -> Any:

@@ -28,9 +28,10 @@ from keras_ocrnn.native.simd import (
     store,
     writes,
 )
+from keras_ocrnn.rnn.activations import FADE
 
-ACTIVATIONS = ("modrelu", "relu", "tanh", "linear")
-_MODRELU, _RELU, _TANH = range(3)
+ACTIVATIONS = ("modrelu", "relu", "tanh", "fading_relu", "linear")
+_MODRELU, _RELU, _TANH, _FADING = range(4)
 _CHUNK = 144  # Rows gathered for each update of the weights' gradient.
 
 
@@ -70,6 +71,8 @@ def _activate(kind: int, z: Any, bias: Any) -> Any:
     z = z + bias
     if kind == _RELU:
         return if_less(z, 0.0, 0.0, z)
+    if kind == _FADING:
+        return if_less(z, 0.0, 0.0, z * FADE)
     if kind == _TANH:
         # Lambert's continued fraction at z / 2, then the double-angle formula.
         u = if_less(9.0, z, 9.0, if_less(z, -9.0, -9.0, z)) * 0.5
@@ -89,6 +92,8 @@ def _differentiate(kind: int, g: Any, h: Any, bias: Any) -> tuple[Any, Any]:
         return g, if_less(h, 0.0, 0.0 - g, if_less(0.0, h, g, 0.0))
     if kind == _RELU:
         g = if_less(0.0, h, g, 0.0)
+    elif kind == _FADING:
+        g = if_less(0.0, h, g * FADE, 0.0)
     elif kind == _TANH:
         g = g * (1.0 - h * h)
     return g, g

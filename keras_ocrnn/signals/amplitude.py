@@ -11,7 +11,7 @@ _MEMORY = 32  # Epochs.
 
 @keras.saving.register_keras_serializable(package="keras_ocrnn")
 class SplitAmplitude(keras.Layer):
-    """Each epoch at mean 0 and deviation 1, shaped for `Conv2D`; and the logarithm of its deviation."""
+    """Each epoch at mean 0 and deviation 1, and the logarithm of its deviation."""
 
     def call(self, x: Any) -> Any:
         # Squares come first, so that an integer export keeps this in float and any gain fits.
@@ -19,7 +19,7 @@ class SplitAmplitude(keras.Layer):
         x = x * ops.rsqrt(power)
         x = x - ops.mean(x, -1, keepdims=True)
         variance = ops.mean(ops.square(x), -1, keepdims=True) + 1e-10
-        return ops.expand_dims(x * ops.rsqrt(variance), -1), ops.log(power * variance) / 2
+        return x * ops.rsqrt(variance), ops.log(power * variance) / 2
 
 
 @keras.saving.register_keras_serializable(package="keras_ocrnn")

@@ -1,5 +1,6 @@
 """Mel-frequency cepstral coefficients, in the six steps of the thesis's section 3.2."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from keras import ops
 _SMALLEST_POWER, _RANGE_DB = 1e-10, 80
 
 
+@functools.cache
 def mel_filters(sample_rate: int, fft_length: int, count: int, low: float, high: float) -> np.ndarray:
     """(bins, count): triangles of equal area, evenly spaced on the scale 2595 log10(1 + f / 700)."""
     corners = np.geomspace(700 + low, 700 + high, count + 2) - 700
@@ -86,17 +88,18 @@ class MFCC(keras.Layer):
             x = (x - self.preemphasis * ops.pad(x[:, :-1], [(0, 0), (1, 0)])) * present
         return x
 
-    def power(self, x: Any, window: np.ndarray) -> Any:
-        """Step 3, for frames centred on every `hop`-th sample."""
+    def spectrum(self, x: Any, window: np.ndarray) -> tuple[Any, Any, Any]:
+        """Step 3: the power, real and imaginary parts of frames centred on every `hop`-th sample."""
         half = len(window) // 2
         frames = ops.extract_sequences(ops.pad(x, [(0, 0), (half, half)]), len(window), self.hop)
         real, imaginary = ops.rfft(frames * ops.convert_to_tensor(window, x.dtype))
-        return real * real + imaginary * imaginary
+        return real * real + imaginary * imaginary, real, imaginary
 
     def cepstra(self, x: Any, mask: Any) -> Any:
         """Steps 3 to 6."""
         filters = mel_filters(self.sample_rate, self.frame_length, self.mels, self.fmin, self.fmax)
-        power = ops.matmul(self.power(x, np.hamming(self.frame_length + 1)[:-1]), filters.astype(self.compute_dtype))
+        power = self.spectrum(x, np.hamming(self.frame_length + 1)[:-1])[0]
+        power = ops.matmul(power, filters.astype(self.compute_dtype))
         power = ops.maximum(power * ops.expand_dims(ops.cast(mask, x.dtype), -1), _SMALLEST_POWER)
         power = ops.maximum(power, ops.max(power, (1, 2), keepdims=True) * 10 ** (-_RANGE_DB / 10))
         cosines = np.cos(np.outer(np.arange(self.mels) + 0.5, np.arange(self.coefficients)) * np.pi / self.mels)

@@ -81,6 +81,18 @@ def test_labels_stay_aligned_across_a_gap_and_midnight(tmp_path):
     np.testing.assert_allclose(night.x.ravel(), np.insert(wave(120, 100), 10_000, np.zeros(30_000)), atol=0.01)
 
 
+@pytest.mark.parametrize(("day", "hours"), [(None, 14), (1, 14), (2, 38), (9, 14)])
+def test_a_hypnogram_that_starts_much_later(day, hours, tmp_path):
+    def header(day, hour):
+        date = day and datetime.date(2020, 1, day)
+        return {"starttime": datetime.time(hour), "recording": edfio.Recording(startdate=date)}
+
+    signal = edfio.EdfSignal(wave(40 * 3600, 0.5), 0.5, label="EEG", physical_dimension="uV")
+    edfio.Edf([signal], **header(1, 9)).write(tmp_path / "x.edf")
+    edfio.Edf([], annotations=notes((0, 30, "N2")), **header(day, 23)).write(tmp_path / "h.edf")
+    assert sleep.read_night(tmp_path / "x.edf", tmp_path / "h.edf").stages.argmax() == hours * 120
+
+
 def test_stages_inside_a_recording_read_in_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(sleep.edf, "_BLOCK_BYTES", 5000)
     spans = notes(
@@ -113,7 +125,8 @@ def test_hypnogram_tables(text, tmp_path):
         ("", "no sleep stages"),
         ("W\nN7\n", "line 2"),
         ("1,0\n2,0\n", "header"),
-        ("onset,stage\n1e99,W\n", "line 2"),
+        ("onset,stage\n#N/A,W\n", "line 2"),
+        ("onset;stage\n30;W\n1.290;R\n", "line 3.*thousands"),
         ("onset,stage\n99999999,W\n", "14 days"),
     ],
 )

@@ -85,6 +85,13 @@ def test_the_tflite_file_takes_padded_waveforms(folder, classifier, ocrnn):
     assert_close(found, np.concatenate([classifier.model(clip[None]) for clip in clips]), 1e-3)
 
 
+@pytest.mark.parametrize("cell", ["pdRNN", "LSTM"])
+def test_padding_changes_nothing(cell, rng):
+    frames = [[rng.normal(size=(length, 4)).astype("float32")] * 3 for length in (5, 9)]
+    head = voice.model.fit_head(frames, np.arange(2), cell, 1, 0, False)
+    assert_close(head(voice.model.padded([frames[0][0], frames[1][0]]))[:1], head(frames[0][0][None]))
+
+
 def test_evaluate(folder, ocrnn, tmp_path):
     printed = ocrnn("voice", "evaluate", folder / "clips", "--folds", 2, "--steps", 40, "--json", "s.json").out
     found = json.loads((tmp_path / "s.json").read_text())

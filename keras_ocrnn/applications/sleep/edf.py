@@ -15,7 +15,7 @@ _BLOCK_BYTES = 2**23
 
 
 def seconds_between(earlier: datetime.time, later: datetime.time) -> float:
-    """The shorter way round the clock. Dates are not used: they are often blanked, or wrong."""
+    """The shorter way round the clock."""
     first, second = (datetime.datetime.combine(datetime.date.min, time) for time in (earlier, later))
     return ((second - first).total_seconds() + DAY / 2) % DAY - DAY / 2
 

@@ -44,7 +44,7 @@ def _named_stage(text: str) -> int | None:
 
 
 def _number(text: str) -> float | None:
-    return float(text.replace(",", ".")) if re.fullmatch(r"[+-]?\d+([.,]\d*)?", text) else None
+    return float(text.replace(",", ".")) if re.fullmatch(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d\d?)?", text) else None
 
 
 def _to_epochs(spans: Iterable[tuple[float, float | None, int]], path: Path) -> np.ndarray:
@@ -87,7 +87,10 @@ def _columns_of(row: list[str]) -> dict[str, int]:
 
 
 def _read_table(path: Path) -> np.ndarray:
-    rows = [(line, row) for line, row in tables.read_rows(path) if any(row) and not row[0].startswith("#")]
+    """A line that begins with # is a comment, unless that is a spreadsheet's error such as #N/A."""
+    rows = [
+        (line, row) for line, row in tables.read_rows(path) if any(row) and not re.match(r"#(?![A-Z/0]+[!?]?$)", row[0])
+    ]
     headers = [i for i, (_, row) in enumerate(rows[:20]) if "stage" in _columns_of(row)]
     if headers:
         columns, rows = _columns_of(rows[headers[-1]][1]), rows[headers[-1] + 1 :]
@@ -97,21 +100,26 @@ def _read_table(path: Path) -> np.ndarray:
         )
     else:
         columns, rows = {"stage": 0}, [(line, list(filter(None, row))) for line, row in rows]
-    if not rows:
-        raise ValueError(f"{path} holds no sleep stages.")
 
     def column(role: str) -> list[tuple[int, str]]:
         return [(line, "".join(row[columns[role] :][:1])) for line, row in rows]
 
     def numbers(role: str) -> np.ndarray:
+        whole = any(re.fullmatch(r"[1-9]\d*", text) for _, text in column(role))
         for line, text in column(role):
             if _number(text) is None:
                 raise ValueError(
                     f"{path}, line {line}: the {role} {text[:40]!r} is no plain number. Times are seconds."
                 )
+            if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text) and whole:
+                raise ValueError(
+                    f"{path}, line {line}: {text!r} may be thousands or decimals. Write it without grouping."
+                )
         return np.array([_number(text) for _, text in column(role)], float)
 
     stages, lengths = _stages_of(column("stage"), path), np.full(len(rows), float(EPOCH_SECONDS))
+    if not any(text for _, text in column("stage")):
+        raise ValueError(f"{path} holds no sleep stages.")
     if "onset" in columns:
         onsets = numbers("onset")
         lengths = numbers("duration") if "duration" in columns else lengths * 0
@@ -123,24 +131,46 @@ def _read_table(path: Path) -> np.ndarray:
     return _to_epochs(zip(onsets, lengths, stages, strict=True), path)
 
 
-def read_hypnogram(path: PathLike, start: datetime.time | None = None) -> np.ndarray:
-    """One label per 30 s from the file's start: 0 to 4 for W, N1, N2, N3 and REM, and -1 for unscored or movement.
+def _shift(file: edf.EdfFile, recording: edf.EdfFile, first: float, last: float, seconds: float) -> float:
+    """The seconds from the recording's start to the file's, whose stages run from `first` to `last`.
 
-    Args:
-        path: An EDF+ or BDF+ file with stage annotations, or a CSV or text file.
-        start: For EDF+, another time of day to count the epochs from: that of the recording.
+    Dates are often blanked or a day out. Where theirs would leave no overlap, the day with the most is taken.
     """
-    path = Path(path)
+
+    def overlap(shift: float) -> float:
+        return min(last + shift, seconds) - max(first + shift, 0)
+
+    clock, dates = edf.seconds_between(recording.start, file.start), (recording.date(), file.date())
+    if dates[0] and dates[1]:
+        began = datetime.datetime.combine(dates[0], recording.start)
+        dated = (datetime.datetime.combine(dates[1], file.start) - began).total_seconds()
+        if overlap(dated) > 0:
+            return dated
+    return max((clock + day * edf.DAY for day in (0, 1, -1)), key=overlap)
+
+
+def read_stages(path: Path, recording: edf.EdfFile | None = None, epochs: int = 0) -> np.ndarray:
+    """`read_hypnogram`, counting from the start of a `recording` of that many `epochs` if there is one."""
     if path.suffix.lower() not in edf.SUFFIXES:
         return _read_table(path)
     file = edf.EdfFile(path)
-    shift = 0 if start is None else edf.seconds_between(start, file.start)
     spans = [
-        (onset + shift, length, stage)
+        (onset, length, stage)
         for onset, length, text in file.annotations()
         # Among other events, a short "Movement" or "Artefact" is no stage.
         if (stage := _named_stage(text)) is not None and (stage >= 0 or "stage" in text.lower() or (length or 0) >= 15)
     ]
     if not spans:
         raise ValueError(f"{path} has no annotations that name sleep stages.")
-    return _to_epochs(spans, path)
+    first, last = min(span[0] for span in spans), max(onset + (length or EPOCH_SECONDS) for onset, length, _ in spans)
+    shift = _shift(file, recording, first, last, epochs * EPOCH_SECONDS) if recording else 0
+    return _to_epochs(((onset + shift, length, stage) for onset, length, stage in spans), path)
+
+
+def read_hypnogram(path: PathLike) -> np.ndarray:
+    """One label per 30 s from the file's start: 0 to 4 for W, N1, N2, N3 and REM, and -1 for unscored or movement.
+
+    Args:
+        path: An EDF+ or BDF+ file with stage annotations, or a CSV or text file.
+    """
+    return read_stages(Path(path))

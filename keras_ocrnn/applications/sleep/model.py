@@ -12,19 +12,21 @@ from keras_ocrnn.signals.amplitude import RelativeLevel, SplitAmplitude
 
 # The first and later convolutions' channels, the code of an epoch, and the units of an orthogonal layer and an LSTM.
 SIZES = {"small": (16, 24, 48, 48, 28), "thesis": (64, 128, 36, 80, 48)}
-# The first convolution's length and stride, the pooling after it, the later ones' length, and the last pooling.
-_BRANCHES = (50, 6, 8, 8, 4), (400, 50, 4, 6, 2)
+# The first convolution's stride (it is 8 strides long), its pooling, the later ones' length, and the last pooling.
+_BRANCHES = (6, 8, 8, 4), (50, 4, 6, 2)
 _DROPOUT = 0.15
 
 
-def _branch(x: Any, size: str, first: int, stride: int, pool: int, later: int, last_pool: int) -> Any:
+def _branch(x: Any, size: str, stride: int, pool: int, later: int, last_pool: int) -> Any:
     """Two-dimensional layers of height 1 treat every epoch of the night in one call."""
 
-    def convolve(x: Any, channels: int, length: int, stride: int = 1) -> Any:
-        x = layers.Conv2D(channels, (1, length), (1, stride), "same", use_bias=False)(x)
+    def convolve(x: Any, channels: int, length: int, pool: int = 1) -> Any:
+        x = layers.Conv2D(channels, (1, length), padding="same", use_bias=False)(x)
+        x = layers.MaxPooling2D((1, pool))(x) if pool > 1 else x
         return layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
 
-    x = layers.MaxPooling2D((1, pool))(convolve(x, SIZES[size][0], first, stride))
+    # Samples folded into channels make the strided convolution a plain one, whose gradient is 80 times as fast.
+    x = convolve(layers.Reshape((-1, SAMPLES // stride, stride))(x), SIZES[size][0], 8, pool)
     x = convolve(convolve(x, SIZES[size][1], later), SIZES[size][1], later)
     # The small model averages over the epoch, where the thesis keeps every position.
     x = (layers.MaxPooling2D((1, last_pool)) if size == "thesis" else layers.AveragePooling2D((1, x.shape[2])))(x)
@@ -59,7 +61,7 @@ def build_model(
     if level:
         x = layers.Concatenate()([x, layers.RNN(RelativeLevel(), return_sequences=True)(codes[1])])
     x = layers.Conv1D(48, 5, padding="causal" if causal else "same", activation="gelu")(x)
-    x, recurrence = layers.Dropout(_DROPOUT)(x), recurrent_layer(cell, units, lstm_units)
+    x, recurrence = layers.Dropout(_DROPOUT)(x), recurrent_layer(cell, units, lstm_units, fading=causal or not features)
     x = layers.Concatenate()([(recurrence if causal else layers.Bidirectional(recurrence))(x), x])
     x = layers.Dense(len(STAGES), "softmax")(layers.Dense(48, "gelu")(layers.Dropout(_DROPOUT)(x)))
     context = keras.Model(codes, x, name="context")

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_ocrnn.applications import batch, splits
 from keras_ocrnn.applications.sleep import edf, recordings
-from keras_ocrnn.applications.sleep.hypnograms import TABLE_SUFFIXES, read_hypnogram
+from keras_ocrnn.applications.sleep.hypnograms import TABLE_SUFFIXES, read_stages
 from keras_ocrnn.applications.sleep.recordings import EPOCH_SECONDS, GOOD, MAX_EPOCHS, MISSING, SAMPLES
 from keras_ocrnn.files import PathLike, read_arrays
 
@@ -112,7 +112,7 @@ def read_night(path: PathLike, hypnogram: PathLike | None = None, channel: str |
     x, quality, label = recordings.read_channel(file, channel)
     stages = np.full(len(x), -1)
     if hypnogram is not None:
-        found = read_hypnogram(hypnogram, file.start)[: len(x)]
+        found = read_stages(Path(hypnogram), file, len(x))[: len(x)]
         if not (found >= 0).any():
             raise ValueError(f"{hypnogram} has no stage within the time of {path}. Check their start times.")
         stages[: len(found)] = found

@@ -86,7 +86,7 @@ def read_channel(file: EdfFile, channel: str | None) -> tuple[np.ndarray, np.nda
             f"In {file.path}, channel {header.label!r} is in {header.physical_dimension!r}. Expected V, mV or µV."
         )
     runs: list[tuple[float, list[np.ndarray]]] = []
-    clipped, present, end = np.zeros(MAX_EPOCHS), np.zeros(MAX_EPOCHS), -1.0
+    clipped, present, end = np.zeros(MAX_EPOCHS), np.zeros(MAX_EPOCHS), 0.0
     with file.reading():
         if header.physical_min == header.physical_max or header.digital_min == header.digital_max or rate <= 0:
             raise ValueError(f"channel {header.label!r} has no range or no sampling rate")
@@ -94,7 +94,7 @@ def read_channel(file: EdfFile, channel: str | None) -> tuple[np.ndarray, np.nda
             if onset + block.duration > MAX_EPOCHS * EPOCH_SECONDS:
                 raise ValueError("it is longer than the limit of 14 days")
             signal = block.signals[index]
-            if abs(onset - end) > 0.5 / rate:
+            if not runs or abs(onset - end) > 0.5 / rate:
                 runs.append((onset, []))
             runs[-1][1].append((signal.data * scale).astype("float32"))
             end = onset + block.duration

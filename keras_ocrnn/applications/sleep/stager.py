@@ -19,6 +19,7 @@ from keras_ocrnn.applications.store import Stored
 from keras_ocrnn.files import PathLike
 
 _EPOCHS_AT_ONCE = 128  # In the encoder, when scoring.
+_WINDOW = 128
 _BALANCE = 0.25  # A stage's weight is its frequency to the minus this.
 _FEATURE_NOISE, _FEATURE_SHIFT = 0.1, 0.8  # In standard deviations: for each epoch, and for a whole window.
 
@@ -86,8 +87,15 @@ class Stager(Stored):
         parts = [
             keras.tree.flatten(encoder(x[None, i : i + _EPOCHS_AT_ONCE])) for i in range(0, len(x), _EPOCHS_AT_ONCE)
         ]
-        found = self.model.get_layer("context")([np.concatenate(codes, 1) for codes in zip(*parts, strict=True)])
-        return Staging(night, np.where((night.quality == GOOD)[:, None], found[0], 1 / len(STAGES)))
+        codes = [np.concatenate(pieces, 1)[0] for pieces in zip(*parts, strict=True)]
+        # A bidirectional model of features is scored in overlapping windows, since its state does not fade.
+        length = min(len(x), _WINDOW if self.scaling and not self.causal else len(x))
+        starts = np.unique([*range(0, len(x) - length, _WINDOW // 4), len(x) - length])
+        rows, found = starts[:, None] + np.arange(length), np.zeros((len(x), len(STAGES)))
+        shares = np.asarray(self.model.get_layer("context")([code[rows] for code in codes]))
+        np.add.at(found, rows, shares * np.hanning(length + 2)[1:-1, None])
+        found = np.where((night.quality == GOOD)[:, None], found, 1)
+        return Staging(night, found / found.sum(1, keepdims=True))
 
     def fit(self, nights: Sequence[Night], steps: int, seed: int = 0, verbose: bool = False) -> None:
         """Trains the model further on random windows of the nights."""

@@ -1,6 +1,7 @@
 """Labelled recordings, from a CSV file or from one folder per class."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -30,7 +31,7 @@ def classes_of(clips: Sequence[Clip]) -> list[str]:
 
 def _plain(text: str) -> str:
     """Spreadsheets change the case of words, and write 1 as 1.0."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(text.casefold().split()))
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(unicodedata.normalize("NFKC", text).casefold().split()))
 
 
 def _from_folders(folder: Path, pattern: str | None) -> list[Clip]:

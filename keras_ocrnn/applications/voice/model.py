@@ -1,5 +1,6 @@
 """The network, and its training on frames of features."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from keras_ocrnn.signals.voice import VoiceFeatures
 SPEEDS = (1.0, 0.94, 1.06)  # Training also hears each clip a little slower and faster.
 _BATCH, _FRAMES = 64, 64
 # In standard deviations: noise on each frame, on a clip's summary, and a shift of all its frames alike.
-_FRAME_NOISE, _SUMMARY_NOISE, _SHIFT = 0.3, 0.6, 0.5
+_FRAME_NOISE, _SUMMARY_NOISE, _SHIFT = 0.3, 0.6, 0.7
 _DROPOUT = 0.2
 
 
@@ -60,12 +61,13 @@ def _head(cell: str, mean: np.ndarray, variance: np.ndarray, classes: int) -> ke
     x = layers.Normalization(mean=mean.tolist(), variance=variance.tolist())(layers.Masking()(frames))
 
     h = layers.Dropout(_DROPOUT)(layers.Dense(48, "relu")(layers.GaussianNoise(_FRAME_NOISE)(x)))
-    h = layers.GlobalAveragePooling1D()(recurrent_layer(cell, 64, 20)(h))
+    mask = keras.ops.any(keras.ops.not_equal(frames, 0), -1)  # Keras's LSTM does not pass its own on.
+    h = layers.GlobalAveragePooling1D()(recurrent_layer(cell, 56, 16)(h, mask=mask), mask=mask)
 
     first, second = (layers.GlobalAveragePooling1D()(power) for power in (x, layers.Multiply()([x, x])))
     spread = keras.ops.log(keras.ops.relu(second - first * first) + 0.01)
     summary = layers.BatchNormalization(momentum=0.9, center=False, scale=False)(layers.Concatenate()([first, spread]))
-    summary = layers.Dense(64, "gelu")(layers.GaussianNoise(_SUMMARY_NOISE)(summary))
+    summary = layers.Dense(48, "gelu")(layers.GaussianNoise(_SUMMARY_NOISE)(summary))
 
     logits = [layers.Dense(classes)(layers.Dropout(_DROPOUT)(branch)) for branch in (h, summary)]
     return keras.Model(frames, [layers.Softmax()(z) for z in (layers.Average()(logits), *logits)])
@@ -82,6 +84,7 @@ def fit_head(
     steps = steps or int(np.clip(40 * len(labels) * np.log2(len(counts)) / _BATCH, 200, 20_000))
     every = np.concatenate([versions[0] for versions in frames])
     deviation = every.std(0) + 1e-3
+    warnings.filterwarnings("ignore", "Layer 'lstm.*does not support masking")  # It uses the mask, and then drops it.
     whole = _head(cell, every.mean(0), deviation**2, len(counts))
     model = keras.Model(whole.input, whole.outputs[1:])
     rate = keras.optimizers.schedules.CosineDecay(5e-3, steps)
