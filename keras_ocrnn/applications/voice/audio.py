@@ -14,7 +14,6 @@ from keras_ocrnn.files import PathLike
 SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
 MIN_SECONDS, MAX_SECONDS, MIN_RATE = 0.1, 600, 8000
 _SILENT = 1e-4  # Of full scale: three steps of a 16-bit file.
-_EDGES = {"bass": (0.0, 0.03), "treble": (0.7, 0.85)}  # As shares of half the sample rate.
 
 
 @contextlib.contextmanager
@@ -59,10 +58,20 @@ def read_audio(path: PathLike, sample_rate: int) -> np.ndarray:
     return soxr.resample(x - x.mean(), rate, sample_rate)
 
 
-def edge_levels(x: np.ndarray) -> dict[str, float]:
-    """The share of the power, in decibels, near each end of the spectrum."""
-    place, power = scipy.signal.welch(x.astype(float), 2, "blackmanharris", min(512, len(x)), detrend=False)
-    return {
-        name: float(10 * np.log10(power[(place >= low) & (place <= high)].sum() / power.sum() + 1e-20))
-        for name, (low, high) in _EDGES.items()
+def edge_levels(x: np.ndarray, sample_rate: int) -> dict[str, float]:
+    """Decibels that fall when a recording lacks bandwidth.
+
+    They are the share of the power at each end of the spectrum, and the steepest fall in its upper
+    part. That still shows a filter when the noise of a quiet file fills the band that it emptied.
+    """
+    length = sample_rate * 64 // 1000
+    hertz, power = scipy.signal.welch(x.astype(float), sample_rate, "blackmanharris", length, detrend=False)
+    power = power / power.sum() + 1e-20
+    bands = power[:-1].reshape(32, -1).mean(1)[:28]
+    beyond = np.maximum.accumulate(bands[::-1])[::-1]
+    shares = {
+        "bass": power[hertz < 100].sum(),
+        "treble": power[(hertz > 0.35 * sample_rate) & (hertz < 0.425 * sample_rate)].sum(),
+        "sound past its steepest cut-off": np.min(beyond[14:] / bands[12:-2]),
     }
+    return {name: float(10 * np.log10(share)) for name, share in shares.items()}

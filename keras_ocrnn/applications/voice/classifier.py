@@ -44,7 +44,7 @@ class Classifier(Stored):
         model: From waveforms (batch, samples), padded with zeros, to probabilities.
         classes: The names of its outputs.
         sample_rate: That of the waveforms.
-        lowest_levels: The least bass and treble of any training clip, in decibels of its power.
+        lowest_levels: The lowest `audio.edge_levels` of any training clip.
     """
 
     application = "voice"
@@ -63,7 +63,7 @@ class Classifier(Stored):
             x = audio.read_audio(file, self.sample_rate)
         except ValueError as error:
             return Verdict(file, None, None, str(error))
-        for name, level in audio.edge_levels(x).items():
+        for name, level in audio.edge_levels(x, self.sample_rate).items():
             if (missing := self.lowest_levels[name] - level) > _MARGIN_DB:
                 cause = f"{file} lacks bandwidth: it has {missing:.0f} dB less {name} than any training recording."
                 return Verdict(file, None, None, cause)
@@ -111,7 +111,7 @@ def train(
     """
     cell, corpus = cell_name(cell), _Corpus(clips, periodicity, fmin, verbose)
     head = model.fit_head(corpus.frames, corpus.labels, cell, steps, seed, verbose)
-    levels = [audio.edge_levels(x) for x in corpus.waveforms]
+    levels = [audio.edge_levels(x, corpus.front.sample_rate) for x in corpus.waveforms]
     lowest = {name: min(found[name] for found in levels) for name in levels[0]}
     network = keras.Sequential([keras.Input((None,)), corpus.front, head], name="voice")
     return Classifier(network, corpus.classes, corpus.front.sample_rate, lowest)
