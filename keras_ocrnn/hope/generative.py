@@ -12,6 +12,7 @@ from keras_ocrnn.hope.layers import HOPEDense, add_projection, positive_integer
 from keras_ocrnn.hope.mixtures import MIXTURES, VonMisesFisher
 from keras_ocrnn.hope.penalty import OrthogonalPenalty
 
+_WORTH_COMPILING = 5e7  # Rows times components.
 _MIN_NOISE = 1e-6  # As a share of the projected data's mean square length.
 
 
@@ -181,7 +182,9 @@ class HOPE(keras.Model):
             self._start(sample)
         if not self.compiled:
             rate = keras.optimizers.schedules.InverseTimeDecay(0.01, 200, 1)
-            self.compile(keras.optimizers.Adam(rate), jit_compile=True, steps_per_execution=32)
+            # XLA halves a step, and its compiling costs as much as some thousands of them.
+            large = not hasattr(x, "shape") or len(x) * self.components > _WORTH_COMPILING
+            self.compile(keras.optimizers.Adam(rate), jit_compile=large, steps_per_execution=32 if large else 1)
         history = super().fit(x, y, batch_size or (512 if hasattr(x, "shape") else None), *args, **kwargs)
         if not np.isfinite(history.history["loss"][-1:]).all():
             raise ValueError("The loss is not finite: `x` holds NaN or infinity, or the learning rate is too high.")

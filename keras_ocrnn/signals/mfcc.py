@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ import numpy as np
 from keras import ops
 
 _SMALLEST_POWER, _RANGE_DB = 1e-10, 80
+_GRAPHS: weakref.WeakKeyDictionary[keras.Layer, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -19,6 +21,20 @@ def mel_filters(sample_rate: int, fft_length: int, count: int, low: float, high:
     return np.transpose(
         [np.interp(frequencies, corners[k : k + 3], [0, 2 / (corners[k + 2] - corners[k]), 0]) for k in range(count)]
     )
+
+
+def _as_one_graph(layer: keras.Layer, method: str) -> Any:
+    """A method, traced once for TensorFlow's eager mode, where its many small operations would take most of the time."""
+    if keras.config.backend() == "tensorflow":
+        import tensorflow as tf
+
+        if tf.executing_eagerly():
+            graphs = _GRAPHS.setdefault(layer, {})
+            if method not in graphs:
+                weak, spec = weakref.proxy(layer), tf.TensorSpec((None, None), layer.compute_dtype)
+                graphs[method] = tf.function(lambda x: getattr(weak, method)(x), [spec], autograph=False)
+            return graphs[method]
+    return getattr(layer, method)
 
 
 @keras.saving.register_keras_serializable(package="keras_ocrnn")
@@ -72,20 +88,23 @@ class MFCC(keras.Layer):
         self.mels, self.fmin, self.fmax, self.preemphasis, self.normalize = mels, fmin, fmax, preemphasis, normalize
         self.input_spec = keras.InputSpec(ndim=2)
 
-    def _extent(self, x: Any) -> Any:
+    def _extent(self, x: Any) -> tuple[Any, Any]:
         """The positions 1, 2, ... and that of each clip's last sample that is not zero."""
         position = ops.arange(1, ops.shape(x)[1] + 1, dtype="int32")
-        return position, ops.max(position * ops.cast(ops.not_equal(x, 0), "int32"), 1, keepdims=True)
+        return position, ops.max(ops.where(ops.not_equal(x, 0), position, 0), 1, keepdims=True)
+
+    def frame_mask(self, x: Any) -> Any:
+        return ops.arange(ops.shape(x)[1] // self.hop + 1, dtype="int32") * self.hop <= self._extent(x)[1]
 
     def prepare(self, x: Any) -> Any:
         """Steps 1 and 2."""
         position, length = self._extent(x)
-        present = ops.cast(position <= length, x.dtype)
+        present = position <= length
         if self.normalize:
-            x = x - present * (ops.sum(x, 1, keepdims=True) / ops.cast(ops.maximum(length, 1), x.dtype))
-            x = x * (1 / (ops.max(ops.abs(x), 1, keepdims=True) + 1e-30))
+            x = ops.where(present, x - ops.sum(x, 1, keepdims=True) / ops.cast(ops.maximum(length, 1), x.dtype), 0.0)
+            x = x * (1 / (ops.maximum(ops.max(x, 1, keepdims=True), -ops.min(x, 1, keepdims=True)) + 1e-30))
         if self.preemphasis:
-            x = (x - self.preemphasis * ops.pad(x[:, :-1], [(0, 0), (1, 0)])) * present
+            x = ops.where(present, x - self.preemphasis * ops.pad(x[:, :-1], [(0, 0), (1, 0)]), 0.0)
         return x
 
     def spectrum(self, x: Any, window: np.ndarray) -> tuple[Any, Any, Any]:
@@ -106,13 +125,16 @@ class MFCC(keras.Layer):
         cosines *= 10 / math.log(10) / np.linalg.norm(cosines, axis=0)
         return ops.matmul(ops.log(power), cosines.astype(self.compute_dtype))
 
+    def features(self, x: Any) -> Any:
+        return self.cepstra(self.prepare(x), self.frame_mask(x))
+
     def call(self, x: Any) -> Any:
-        return self.cepstra(self.prepare(x), self.compute_mask(x))
+        return _as_one_graph(self, "features")(x)
 
     def compute_mask(self, x: Any, mask: Any = None) -> Any:
         if keras.backend.is_keras_tensor(x):
             return keras.KerasTensor(self.compute_output_shape(x.shape)[:2], "bool")
-        return ops.arange(ops.shape(x)[1] // self.hop + 1, dtype="int32") * self.hop <= self._extent(x)[1]
+        return _as_one_graph(self, "frame_mask")(ops.convert_to_tensor(x, self.compute_dtype))
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         return input_shape[0], input_shape[1] and 1 + input_shape[1] // self.hop, self.coefficients

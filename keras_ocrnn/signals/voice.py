@@ -76,8 +76,8 @@ class VoiceFeatures(MFCC):
             *(polarity * part for part in self._phases(*spectrum[1:], period)),
         ]
 
-    def call(self, x: Any) -> Any:
-        mask, x = super().compute_mask(x), self.prepare(x)
+    def features(self, x: Any) -> Any:
+        mask, x = self.frame_mask(x), self.prepare(x)
         spectrum = self.spectrum(x, np.hanning(2 * self.frame_length + 1)[:-1])
         energy = ops.mean(spectrum[0], -1, keepdims=True) * ops.expand_dims(ops.cast(mask, x.dtype), -1)
         loudest, features = ops.max(energy, 1, keepdims=True), [self.cepstra(x, mask)]
