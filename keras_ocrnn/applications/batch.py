@@ -1,13 +1,13 @@
 """Working through many files: finding them, using every core, and showing progress."""
 
 import collections
+import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numba
 from tqdm import tqdm
 
 from keras_ocrnn.files import PathLike
@@ -37,7 +37,7 @@ def find_files(paths: Paths, suffixes: Collection[str]) -> list[Path]:
 
 def in_parallel(work: Callable[[Any], T], items: Iterable[Any], ahead: int = 2) -> Iterator[T]:
     """`map(work, items)` on every core, at most `ahead` items a core in front of the reader."""
-    threads = numba.config.NUMBA_NUM_THREADS
+    threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with ThreadPoolExecutor(threads) as pool:
         running: collections.deque[Future[T]] = collections.deque()
         for item in items:

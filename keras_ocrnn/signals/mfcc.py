@@ -24,7 +24,7 @@ def mel_filters(sample_rate: int, fft_length: int, count: int, low: float, high:
 
 
 def _as_one_graph(layer: keras.Layer, method: str) -> Any:
-    """A method, traced once for TensorFlow's eager mode, where its many small operations would take most of the time."""
+    """A method, traced once for TensorFlow's eager mode, where many small operations would take most of the time."""
     if keras.config.backend() == "tensorflow":
         import tensorflow as tf
 

@@ -11,7 +11,7 @@ import edfio
 
 SUFFIXES = (".edf", ".bdf", ".rec")
 DAY = 86_400
-_BLOCK_BYTES = 2**23
+_BLOCK_BYTES = 2**21
 
 
 def seconds_between(earlier: datetime.time, later: datetime.time) -> float:

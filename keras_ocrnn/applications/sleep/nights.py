@@ -88,7 +88,7 @@ def _read_npz(path: Path) -> Night:
             raise ValueError(
                 f"In {path}, `x` has {x.shape[1]} samples a row, not 30 s of EEG. Name features `features`."
             )
-        x = recordings.resample(x.ravel(), x.shape[1] / EPOCH_SECONDS).reshape(-1, SAMPLES)
+        x = recordings.Resampler(x.shape[1] / EPOCH_SECONDS, x[0])(x.ravel(), last=True).reshape(-1, SAMPLES)
         quality = recordings.quality_of(x)
     # Epochs that the file leaves out keep their place in time.
     rows, count = rows[finite] - rows[0], int(rows[-1] - rows[0]) + 1

@@ -1,12 +1,11 @@
 """One channel of a recording, as epochs of 30 s at 100 Hz."""
 
 import re
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.signal
+import soxr
 
 from keras_ocrnn.applications.sleep.edf import DAY, EdfFile
 from keras_ocrnn.files import PathLike
@@ -52,13 +51,15 @@ def choose_channel(file: EdfFile, channel: str | None) -> int:
     return found[0]
 
 
-def resample(x: np.ndarray, rate: float) -> np.ndarray:
-    """`x` at 100 Hz along its last axis, without aliasing."""
-    ratio = (RATE / Fraction(rate)).limit_denominator(100_000)
-    if ratio == 1:
-        return x
-    offset = x.mean()  # The filter passes a constant with a ripple, and some amplifiers have a large one.
-    return scipy.signal.resample_poly(x - offset, ratio.numerator, ratio.denominator, -1, padtype="edge") + offset
+class Resampler:
+    """Brings an unbroken signal to 100 Hz without aliasing, a piece at a time."""
+
+    def __init__(self, rate: float, first: np.ndarray) -> None:
+        self._stream = None if rate == RATE else soxr.ResampleStream(rate, RATE, 1)
+        self._offset = np.float32(first.mean())  # The filter starts from zero, and some amplifiers are far from it.
+
+    def __call__(self, x: np.ndarray, last: bool = False) -> np.ndarray:
+        return self._stream.resample_chunk(x - self._offset, last) + self._offset if self._stream else x
 
 
 def quality_of(epochs: np.ndarray, clipped: Any = None, missing: Any = 0) -> np.ndarray:
@@ -85,8 +86,15 @@ def read_channel(file: EdfFile, channel: str | None) -> tuple[np.ndarray, np.nda
         raise ValueError(
             f"In {file.path}, channel {header.label!r} is in {header.physical_dimension!r}. Expected V, mV or µV."
         )
-    runs: list[tuple[float, list[np.ndarray]]] = []
-    clipped, present, end = np.zeros(MAX_EPOCHS), np.zeros(MAX_EPOCHS), 0.0
+    x = np.zeros(MAX_EPOCHS * SAMPLES + RATE, "float32")  # Takes memory only where it is written.
+    clipped, present = np.zeros(MAX_EPOCHS), np.zeros(MAX_EPOCHS)
+    resampler, end, place = None, 0.0, 0
+
+    def append(piece: np.ndarray, last: bool = False) -> int:
+        piece = resampler(piece, last) if resampler else piece
+        x[place : place + len(piece)] = piece
+        return place + len(piece)
+
     with file.reading():
         if header.physical_min == header.physical_max or header.digital_min == header.digital_max or rate <= 0:
             raise ValueError(f"channel {header.label!r} has no range or no sampling rate")
@@ -94,23 +102,20 @@ def read_channel(file: EdfFile, channel: str | None) -> tuple[np.ndarray, np.nda
             if onset + block.duration > MAX_EPOCHS * EPOCH_SECONDS:
                 raise ValueError("it is longer than the limit of 14 days")
             signal = block.signals[index]
-            if not runs or abs(onset - end) > 0.5 / rate:
-                runs.append((onset, []))
-            runs[-1][1].append((signal.data * scale).astype("float32"))
-            end = onset + block.duration
-            epoch = ((onset + (np.arange(len(signal.digital)) + 0.5) / rate) // EPOCH_SECONDS).astype(int)
+            piece = (signal.data * scale).astype("float32")
+            if not resampler or abs(onset - end) > 0.5 / rate:
+                append(piece[:0], last=True)
+                resampler, place = Resampler(rate, piece), round(onset * RATE)
+            place, end = append(piece), onset + block.duration
+            epoch = ((onset + (np.arange(len(piece)) + 0.5) / rate) / EPOCH_SECONDS).astype(int)
             limited = (signal.digital <= header.digital_min) | (signal.digital >= header.digital_max)
             present += np.bincount(epoch, minlength=MAX_EPOCHS) / (rate * EPOCH_SECONDS)
             clipped += np.bincount(epoch[limited], minlength=MAX_EPOCHS) / (rate * EPOCH_SECONDS)
+        append(piece[:0], last=True)
     count = int(end + 1e-3) // EPOCH_SECONDS
     if not count:
         raise ValueError(f"{file.path} lasts {end:g} s, less than one epoch of {EPOCH_SECONDS} s.")
-    x = np.zeros(count * SAMPLES, "float32")
-    while runs:
-        onset, parts = runs.pop()
-        run, parts[:] = np.concatenate(parts), []
-        run = resample(run, rate)[: max(len(x) - round(onset * RATE), 0)]
-        x[round(onset * RATE) :][: len(run)] = run
+    x.resize(count * SAMPLES, refcheck=False)
     epochs = x.reshape(count, SAMPLES)
     return epochs, quality_of(epochs, clipped[:count], 1 - present[:count]), header.label
 

@@ -1,12 +1,14 @@
 """Training a stager on nights, and using it."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import scipy.stats
+import tensorflow as tf
 
 from keras_ocrnn.applications import batch, splits
 from keras_ocrnn.applications.evaluation import Evaluation
@@ -18,7 +20,7 @@ from keras_ocrnn.applications.sleep.staging import Staging
 from keras_ocrnn.applications.store import Stored
 from keras_ocrnn.files import PathLike
 
-_EPOCHS_AT_ONCE = 128  # In the encoder, when scoring.
+_EPOCHS_AT_ONCE = 96  # In the encoder, when scoring.
 _WINDOW = 128
 _BALANCE = 0.25  # A stage's weight is its frequency to the minus this.
 _FEATURE_NOISE, _FEATURE_SHIFT = 0.1, 0.8  # In standard deviations: for each epoch, and for a whole window.
@@ -80,6 +82,12 @@ class Stager(Stored):
         relative = (x - mean) / np.sqrt((squares + 1) / (count + 1) - mean**2)
         return np.clip(np.c_[x, relative * usable], -5, 5).astype("float32")
 
+    @functools.cached_property
+    def _context(self) -> Any:
+        context = self.model.get_layer("context")
+        specs = [tf.TensorSpec(code.shape) for code in context.inputs]
+        return tf.function(lambda *codes: context(list(codes)), specs, autograph=False)
+
     def score(self, night: Night | PathLike, channel: str | None = None) -> Staging:
         """Stages a night, or the file of one. The channel defaults to the one it was trained on."""
         night = night if isinstance(night, Night) else read_night(night, channel=channel or self.channel)
@@ -92,7 +100,7 @@ class Stager(Stored):
         length = min(len(x), _WINDOW if self.scaling and not self.causal else len(x))
         starts = np.unique([*range(0, len(x) - length, _WINDOW // 4), len(x) - length])
         rows, found = starts[:, None] + np.arange(length), np.zeros((len(x), len(STAGES)))
-        shares = np.asarray(self.model.get_layer("context")([code[rows] for code in codes]))
+        shares = np.asarray(self._context(*(code[rows] for code in codes)))
         np.add.at(found, rows, shares * np.hanning(length + 2)[1:-1, None])
         found = np.where((night.quality == GOOD)[:, None], found, 1)
         return Staging(night, found / found.sum(1, keepdims=True))
