@@ -31,7 +31,7 @@ def training_step():
             if name != "xla":
                 runners[name](200, lambda: None)  # Past the first moves of the base point.
         xla = race({"xla": runners.pop("xla")})["xla"]
-        times = race(runners, rounds=4, budget=0.4 if units < 100 else 1.2)  # Long enough to take in moves.
+        times = race(runners, rounds=16, budget=0.4 if units < 100 else 1.2)  # Long enough to take in moves.
         print_row(
             f"{batch}, {length}, {units}",
             times["stock"],

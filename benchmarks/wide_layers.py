@@ -117,7 +117,7 @@ def hope(data):
             ours = compiled((width,), ko.HOPEDense(units, rank), Dense(10), jit=jit)
             peer = compiled((width,), Dense(rank, use_bias=False), Dense(units, "relu"), Dense(10), jit=jit)
             runners |= {(name, jit): functools.partial(fit, m, x, y) for name, m in (("ours", ours), ("peer", peer))}
-        yield "`HOPEDense`, `fit` step", size, *against("two `Dense`", runners, rounds=5)
+        yield "`HOPEDense`, `fit` step", size, *against("two `Dense`", runners, rounds=10)
         calls = {}
         for name, model in ("ours", ours), ("peer", compiled((width,), ours.layers[0].to_dense(), ours.layers[1])):
             interpreter = Interpreter(

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import importlib
 import json
+import types
+import typing
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -34,9 +36,18 @@ class Stored:
     def load(cls, folder: PathLike) -> Self:
         """Reads a folder that `save` wrote. No code in it is run."""
         settings = _read_settings(Path(folder), cls.application)
-        if wrong := settings.keys() ^ {field.name for field in dataclasses.fields(cls)[1:]}:
-            raise ValueError(f"{Path(folder, 'settings.json')} has missing or unknown entries: {sorted(wrong)}")
+        kinds = {field.name: field.type for field in dataclasses.fields(cls)[1:]}
+        wrong = settings.keys() ^ kinds.keys() or [name for name in kinds if not _is_a(settings[name], kinds[name])]
+        if wrong:
+            raise ValueError(f"{Path(folder, 'settings.json')} has missing, unknown or wrong entries: {sorted(wrong)}")
         return cls(read_model(Path(folder, "model.keras")), **settings)
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    """Whether a value from JSON has the outer type of an annotation."""
+    if isinstance(kind, types.UnionType):
+        return any(_is_a(value, option) for option in typing.get_args(kind))
+    return isinstance(value, int | float if kind is float else typing.get_origin(kind) or kind)
 
 
 def read_network(path: Path) -> keras.Model:

@@ -74,6 +74,7 @@ def test_a_missing_extra_names_its_command():
         ('{"application": "sleep", "format": 1}', "ocrnn sleep"),
         ('{"application": "voice", "format": 2}', "Upgrade"),
         ('{"application": "voice", "format": 1}', "classes"),
+        ('{"application": "voice", "format": 1, "classes": [], "sample_rate": "x", "lowest_levels": {}}', "rate"),
     ],
 )
 def test_other_folders_are_refused(content, message, tmp_path):

@@ -82,7 +82,7 @@ class Detector(Stored):
     @classmethod
     def pretrained(cls) -> "Detector":
         """For concrete, photographed from about a metre."""
-        return cls.load(str(importlib.resources.files("keras_ocrnn.applications.cracks.pretrained")))
+        return cls.load(str(importlib.resources.files("ocrnn_crack_detector")))
 
     def threshold_for(self, height: int, width: int) -> float:
         """The more tiles there are, the higher the worst of them scores by chance."""

@@ -12,13 +12,15 @@ import soxr
 from keras_ocrnn.files import PathLike
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
-MIN_SECONDS, MAX_SECONDS, MIN_RATE = 0.1, 600, 8000
+MIN_SECONDS, MAX_SECONDS, MIN_RATE, MAX_BYTES = 0.1, 600, 8000, 2**30
 _SILENT = 1e-4  # Of full scale: three steps of a 16-bit file.
 
 
 @contextlib.contextmanager
 def _opened(path: PathLike) -> Iterator[soundfile.SoundFile]:
     try:
+        if Path(path).stat().st_size > MAX_BYTES:
+            raise ValueError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
         with Path(path).open("rb") as stream, soundfile.SoundFile(stream) as file:
             yield file
     except (OSError, soundfile.SoundFileError) as error:
