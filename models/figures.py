@@ -9,7 +9,7 @@ import keras_ocrnn as ko
 
 def curves(runs, key, label, path, baseline=None):
     """One panel per length in `runs[length][cell]`, of `key` against the training step."""
-    figure = Figure((4.4 * len(runs), 3.8), layout="constrained")
+    figure = Figure((4.4 * max(len(runs), 2), 3.8), layout="constrained")
     legend = {}
     for axes, (length, cells) in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs.items(), strict=True):
         for cell, run in cells.items():

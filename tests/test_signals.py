@@ -5,7 +5,7 @@ import librosa
 import numpy as np
 import pytest
 import scipy.signal
-from helpers import array, assert_close
+from helpers import array, assert_close, gradients
 
 import keras_ocrnn as ko
 
@@ -15,7 +15,7 @@ import keras_ocrnn as ko
     [(16000, 20, 512, 256, 40, (0, None)), (8000, 13, 256, 80, 23, (100, 3500))],
 )
 @pytest.mark.parametrize("prepared", [True, False])
-def test_mfcc_equals_librosa_on_each_clip_of_a_padded_batch(rate, count, length, hop, mels, band, prepared, rng):
+def test_mfcc_equals_librosa_on_each_clip_of_a_padded_batch(rate, count, length, hop, mels, band, prepared, path, rng):
     clips = [rng.normal(0.1, 0.2, 4000), np.r_[np.zeros(900), np.sin(np.arange(1660) / 3.0) + 0.1]]
     layer = ko.MFCC(rate, count, length, hop, mels, *band, preemphasis=0.97 * prepared, normalize=prepared)
     x = keras.utils.pad_sequences(clips, dtype="float32", padding="post")
@@ -27,7 +27,7 @@ def test_mfcc_equals_librosa_on_each_clip_of_a_padded_batch(rate, count, length,
 
 
 @pytest.mark.parametrize("kind", [ko.MFCC, ko.VoiceFeatures])
-def test_padding_silence_and_reload(kind, tmp_path, rng):
+def test_padding_silence_and_reload(kind, path, tmp_path, rng):
     masking = [keras.layers.Masking()] * (kind is ko.VoiceFeatures)
     model = keras.Sequential([keras.Input((None,)), kind(8000, 8, 256, 100), *masking, ko.OrRNN(4)])
     x = rng.normal(size=(2, 1234)).astype("float32")
@@ -49,3 +49,16 @@ def test_phases_are_the_planted_ones_at_either_polarity():
     found = array(ko.VoiceFeatures(16000, preemphasis=0)(np.stack([x, -x])))[:, 10, -6:]
     angles = np.diff(phases[:4])
     assert_close(found, np.tile(np.c_[np.cos(angles), np.sin(angles)].ravel(), (2, 1)), 0.01)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("samples", [1, 100, 30_001])
+def test_both_paths_give_the_same_frames_masks_and_gradients(samples, rng):
+    x = (rng.normal(size=(8, samples)) * (np.arange(samples) < np.linspace(0, samples, 8)[:, None])).astype("float32")
+    layer, found = ko.MFCC(8000, 10, 64, 24, 20), []
+    for path in "auto", "portable":
+        with ko.use_path(path):
+            model = keras.Sequential([keras.Input((None,)), layer])
+            slopes = gradients(layer, lambda f, x: keras.ops.sum(f(x)[..., 1]), x[-1:])[: samples > 1]
+            found.append([layer(x), model.predict_on_batch(x), array(layer.compute_mask(x)), slopes])
+    assert_close(*found, 2e-3)

@@ -1,16 +1,17 @@
 """Mel-frequency cepstral coefficients, in the six steps of the thesis's section 3.2."""
 
 import functools
+import importlib
 import math
-import weakref
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_ocrnn.native.choice import tuned_here
+
 _SMALLEST_POWER, _RANGE_DB = 1e-10, 80
-_GRAPHS: weakref.WeakKeyDictionary[keras.Layer, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -21,20 +22,6 @@ def mel_filters(sample_rate: int, fft_length: int, count: int, low: float, high:
     return np.transpose(
         [np.interp(frequencies, corners[k : k + 3], [0, 2 / (corners[k + 2] - corners[k]), 0]) for k in range(count)]
     )
-
-
-def _as_one_graph(layer: keras.Layer, method: str) -> Any:
-    """A method, traced once for TensorFlow's eager mode, where many small operations would take most of the time."""
-    if keras.config.backend() == "tensorflow":
-        import tensorflow as tf
-
-        if tf.executing_eagerly():
-            graphs = _GRAPHS.setdefault(layer, {})
-            if method not in graphs:
-                weak, spec = weakref.proxy(layer), tf.TensorSpec((None, None), layer.compute_dtype)
-                graphs[method] = tf.function(lambda x: getattr(weak, method)(x), [spec], autograph=False)
-            return graphs[method]
-    return getattr(layer, method)
 
 
 @keras.saving.register_keras_serializable(package="keras_ocrnn")
@@ -87,6 +74,10 @@ class MFCC(keras.Layer):
         self.sample_rate, self.coefficients, self.frame_length, self.hop = sample_rate, coefficients, frame_length, hop
         self.mels, self.fmin, self.fmax, self.preemphasis, self.normalize = mels, fmin, fmax, preemphasis, normalize
         self.input_spec = keras.InputSpec(ndim=2)
+        self.window = np.hamming(frame_length + 1)[:-1]
+        self.filters = mel_filters(sample_rate, frame_length, mels, fmin, fmax)
+        cosines = np.cos(np.outer(np.arange(mels) + 0.5, np.arange(coefficients)) * np.pi / mels)
+        self._cosines = cosines * (10 / math.log(10) / np.linalg.norm(cosines, axis=0))
 
     def _extent(self, x: Any) -> tuple[Any, Any]:
         """The positions 1, 2, ... and that of each clip's last sample that is not zero."""
@@ -114,27 +105,30 @@ class MFCC(keras.Layer):
         real, imaginary = ops.rfft(frames * ops.convert_to_tensor(window, x.dtype))
         return real * real + imaginary * imaginary, real, imaginary
 
-    def cepstra(self, x: Any, mask: Any) -> Any:
-        """Steps 3 to 6."""
-        filters = mel_filters(self.sample_rate, self.frame_length, self.mels, self.fmin, self.fmax)
-        power = self.spectrum(x, np.hamming(self.frame_length + 1)[:-1])[0]
-        power = ops.matmul(power, filters.astype(self.compute_dtype))
-        power = ops.maximum(power * ops.expand_dims(ops.cast(mask, x.dtype), -1), _SMALLEST_POWER)
-        power = ops.maximum(power, ops.max(power, (1, 2), keepdims=True) * 10 ** (-_RANGE_DB / 10))
-        cosines = np.cos(np.outer(np.arange(self.mels) + 0.5, np.arange(self.coefficients)) * np.pi / self.mels)
-        cosines *= 10 / math.log(10) / np.linalg.norm(cosines, axis=0)
-        return ops.matmul(ops.log(power), cosines.astype(self.compute_dtype))
+    def mel_power(self, x: Any, mask: Any) -> Any:
+        """Steps 3 and 4, with zeros for masked frames."""
+        power = ops.matmul(self.spectrum(x, self.window)[0], self.filters.astype(self.compute_dtype))
+        return power * ops.expand_dims(ops.cast(mask, x.dtype), -1)
 
-    def features(self, x: Any) -> Any:
-        return self.cepstra(self.prepare(x), self.frame_mask(x))
+    def cepstra(self, power: Any) -> Any:
+        """Steps 5 and 6."""
+        floor = ops.maximum(ops.max(power, (1, 2), keepdims=True) * 10 ** (-_RANGE_DB / 10), _SMALLEST_POWER)
+        return ops.matmul(ops.log(ops.maximum(power, floor)), self._cosines.astype(self.compute_dtype))
+
+    def _tuned(self) -> Any:
+        """The module of CPU kernels, if they may be used here."""
+        usable = self.compute_dtype == "float32" and tuned_here()
+        return importlib.import_module("keras_ocrnn.signals.tuned") if usable else None
 
     def call(self, x: Any) -> Any:
-        return _as_one_graph(self, "features")(x)
+        x, tuned = ops.cast(x, self.compute_dtype), self._tuned()
+        return self.cepstra(tuned.mel_power(self, x) if tuned else self.mel_power(self.prepare(x), self.frame_mask(x)))
 
     def compute_mask(self, x: Any, mask: Any = None) -> Any:
         if keras.backend.is_keras_tensor(x):
             return keras.KerasTensor(self.compute_output_shape(x.shape)[:2], "bool")
-        return _as_one_graph(self, "frame_mask")(ops.convert_to_tensor(x, self.compute_dtype))
+        x, tuned = ops.convert_to_tensor(x, self.compute_dtype), self._tuned()
+        return tuned.frame_mask(self, x) if tuned else self.frame_mask(x)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         return input_shape[0], input_shape[1] and 1 + input_shape[1] // self.hop, self.coefficients

@@ -76,11 +76,12 @@ class VoiceFeatures(MFCC):
             *(polarity * part for part in self._phases(*spectrum[1:], period)),
         ]
 
-    def features(self, x: Any) -> Any:
+    def call(self, x: Any) -> Any:
+        x = ops.cast(x, self.compute_dtype)
         mask, x = self.frame_mask(x), self.prepare(x)
         spectrum = self.spectrum(x, np.hanning(2 * self.frame_length + 1)[:-1])
         energy = ops.mean(spectrum[0], -1, keepdims=True) * ops.expand_dims(ops.cast(mask, x.dtype), -1)
-        loudest, features = ops.max(energy, 1, keepdims=True), [self.cepstra(x, mask)]
+        loudest, features = ops.max(energy, 1, keepdims=True), [self.cepstra(self.mel_power(x, mask))]
         if self.periodicity:
             features += self._periodicity(x, spectrum, loudest * 1e-7 + 1e-20)
         return ops.concatenate(features, -1) * ops.cast(energy > loudest * 10 ** (-_SILENCE_DB / 10), x.dtype)
