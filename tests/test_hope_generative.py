@@ -105,6 +105,18 @@ def test_features_blank_rows_and_reload(kind, planted, fitted, tmp_path):
     assert_close([loaded(x), loaded.log_likelihood(x)], [features, hope.log_likelihood(x)], 1e-4)
 
 
+@pytest.mark.tensorflow
+def test_a_dataset_and_the_users_own_optimiser(planted):
+    import tensorflow as tf
+
+    hope, data = ko.HOPE(3, 4), tf.data.Dataset.from_tensor_slices(planted[0] * 255).batch(300)
+    hope.compile(keras.optimizers.SGD(1e-4))
+    logs = hope.fit(data, validation_data=data, shuffle=False, verbose=0).history
+    expected = -hope.log_likelihood(planted[0][planted[0].any(1)] * 255).mean()
+    assert logs["val_loss"] == pytest.approx([expected], abs=0.2)
+    assert type(hope.optimizer) is keras.optimizers.SGD
+
+
 def test_the_dense_layer_is_equal_at_any_scale(planted, fitted):
     x = planted[0][:20] * np.linspace(0, 3, 20, dtype="float32")[:, None]
     assert_close(fitted["vmf"].to_dense()(x), fitted["vmf"](x), 1e-4)

@@ -118,6 +118,13 @@ def test_the_bundled_detector_and_evaluate(ocrnn, tmp_path, rng):
     assert "20 tiles" in ocrnn("cracks", "train", "good", "--out", "m", status=1).err
 
 
+def test_blank_photographs_train_nothing(tmp_path):
+    for name in "ab":
+        write(tmp_path / f"{name}.png", np.full((48, 227 * 10), 128, "uint8"))
+    with pytest.raises(ValueError, match="blank"):
+        cracks.train(tmp_path, steps=1)
+
+
 def test_the_exports_give_the_same_score(model, detector, ocrnn, tmp_path):
     ocrnn("export", model, "d.tflite"), ocrnn("export", model / "model.keras", "serving")
     x, a = spektral_ext.pad_graphs(list(cracks.tile_graphs(surface(55, 300, 227))), 256)

@@ -228,6 +228,8 @@ def train(
     scores = [np.array([tile[4] for tile in tiles], float) for _, tiles in scored]
     sizes = np.maximum(np.array(shapes)[held] / TILE, 1).prod(1)
     detector.threshold, detector.growth = calibrate(scores, sizes, others, false_alarm_rate)
+    if not detector.threshold > 1e-3:
+        raise ValueError("These photographs are blank, so they show no normal variation to set a threshold by.")
     return detector
 
 
