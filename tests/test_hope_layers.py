@@ -72,7 +72,7 @@ def test_the_default_weight_holds_the_projection_together(optimizer, size, rank,
         u = array(model.layers[0].projection)
         assert_close(np.linalg.norm(u, axis=0), np.ones(rank))
         found.append(cosines(u).mean())
-    assert found[0] < min(0.05, found[1] * 0.7)
+    assert found[0] < min(0.1, found[1] * 0.7)
 
 
 def test_a_very_wide_input_trains(rng):

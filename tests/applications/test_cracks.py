@@ -118,6 +118,13 @@ def test_the_bundled_detector_and_evaluate(ocrnn, tmp_path, rng):
     assert "20 tiles" in ocrnn("cracks", "train", "good", "--out", "m", status=1).err
 
 
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "x.jpg").open("wb") as file:
+        file.truncate(2**30 + 1)
+    with pytest.raises(ValueError, match=r"x\.jpg.*larger than the limit"):
+        cracks.read_image(tmp_path / "x.jpg")
+
+
 def test_blank_photographs_train_nothing(tmp_path):
     for name in "ab":
         write(tmp_path / f"{name}.png", np.full((48, 227 * 10), 128, "uint8"))

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from spektral_ext import SuperpixelGraph, superpixel_graph
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
 TILE, NODES = 227, 256
-MIN_SIDE, MAX_PIXELS = 48, 170_000_000
+MIN_SIDE, MAX_PIXELS, MAX_BYTES = 48, 170_000_000, 2**30
 
 Window = tuple[slice, slice]
 
@@ -32,6 +33,8 @@ def read_image(path: PathLike) -> np.ndarray:
     """
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `check_size` has the limit.
     try:
+        if Path(path).stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
         with Image.open(path, formats=("JPEG", "PNG", "TIFF", "BMP", "WEBP")) as file:
             check_size(file.height, file.width)
             ImageOps.exif_transpose(file, in_place=True)
