@@ -45,7 +45,8 @@ def pseudospectra(n=190):
         f"n = {n}, 200 x 200 points", "seconds", "one SVD per point, from 200 of them", "largest relative error"
     )
     rng = np.random.default_rng(0)
-    cell = ko.OrRNNCell(n, recurrent_initializer=keras.initializers.RandomNormal(0, n**-0.5, seed=0))
+    dense = keras.initializers.RandomNormal(0, n**-0.5, seed=0)
+    cell = ko.OrRNNCell(n, recurrent_initializer=dense, memory="lossless")
     cell.build((None, 1))
     orthogonal = np.array(cell.recurrent_matrix(), float)
     for name, matrix in (

@@ -14,7 +14,8 @@ UNITS, DELAY, BATCH, ROUND = 190, 1000, 32, 50
 
 
 def ours(layer):
-    model = keras.Sequential([keras.Input((None, 10)), layer(UNITS, return_sequences=True), keras.layers.Dense(9)])
+    recurrence = layer(UNITS, return_sequences=True, memory="lossless")  # The function that the peer has.
+    model = keras.Sequential([keras.Input((None, 10)), recurrence, keras.layers.Dense(9)])
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
 
     def train(x, y):

@@ -1,6 +1,6 @@
 """Orthogonal recurrent layers for Keras 3."""
 
-from keras_ocrnn import applications, diagnostics, export, hope, tasks
+from keras_ocrnn import applications, diagnostics, export, hope, pickling, tasks
 from keras_ocrnn.hope.generative import HOPE
 from keras_ocrnn.hope.layers import HOPEConv2D, HOPEDense
 from keras_ocrnn.hope.patches import PatchFeatures
@@ -8,13 +8,17 @@ from keras_ocrnn.hope.penalty import OrthogonalPenalty
 from keras_ocrnn.native.choice import use_path
 from keras_ocrnn.orthogonal.initializers import BlockDiagonal
 from keras_ocrnn.rnn.activations import NonPositive, fading_relu, modrelu
-from keras_ocrnn.rnn.cell import OrthogonalCell, find_cells
+from keras_ocrnn.rnn.cell import OrthogonalCell
 from keras_ocrnn.rnn.cells import OrRNNCell, PdRNNCell, ScoRNNCell
 from keras_ocrnn.rnn.layers import OrRNN, OrthogonalRNN, PdRNN, ScoRNN
+from keras_ocrnn.rnn.step import StepWeights
+from keras_ocrnn.rnn.traversal import find_cells
 from keras_ocrnn.signals import amplitude  # noqa: F401 (registers the layers of stored sleep models)
 from keras_ocrnn.signals.mfcc import MFCC
 from keras_ocrnn.signals.voice import VoiceFeatures
 from keras_ocrnn.training.model import OCRNNModel
+
+pickling.register()
 
 __all__ = [
     "HOPE",
@@ -34,6 +38,7 @@ __all__ = [
     "PdRNNCell",
     "ScoRNN",
     "ScoRNNCell",
+    "StepWeights",
     "VoiceFeatures",
     "applications",
     "diagnostics",

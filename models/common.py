@@ -18,10 +18,11 @@ def _lstm(units, return_sequences=False, **orthogonal_options):
     return keras.layers.LSTM(round(units / 8**0.5), return_sequences=return_sequences)
 
 
+# The thesis's tables are of its own cells.
 LAYERS = {
-    "orRNN": ko.OrRNN,
-    "pdRNN": ko.PdRNN,
-    "scoRNN": ko.ScoRNN,
+    "orRNN": functools.partial(ko.OrRNN, memory="lossless"),
+    "pdRNN": functools.partial(ko.PdRNN, memory="lossless"),
+    "scoRNN": functools.partial(ko.ScoRNN, memory="lossless"),
     "orRNN-coordinate": functools.partial(ko.OrRNN, update="coordinate"),
     "pdRNN-coordinate": functools.partial(ko.PdRNN, update="coordinate"),
     "LSTM": _lstm,

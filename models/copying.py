@@ -1,4 +1,4 @@
-"""The copying task, with the layers' defaults and plain `compile("adam")`."""
+"""The copying task, with plain `compile("adam")`: the thesis's cells, or else the layers' defaults."""
 
 import functools
 
@@ -14,10 +14,9 @@ LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 VALIDATION_SEED, TEST_SEED = 10**6, 10**6 + 2  # Training rounds are seeded 0, 1, ...
 
 
-def build(cell, units):
-    model = keras.Sequential(
-        [keras.Input((None, 10)), LAYERS[cell](units, return_sequences=True), keras.layers.Dense(9)]
-    )
+def build(cell, units, **options):
+    layer = LAYERS[cell](units, return_sequences=True, **options)
+    model = keras.Sequential([keras.Input((None, 10)), layer, keras.layers.Dense(9)])
     model.compile("adam", LOSS)
     return model
 
@@ -39,9 +38,13 @@ def main():
         "--until",
         choices=["recall", "loss"],
         default="recall",
-        help="stop at a validation recall above 99.97%%, or at a loss of 8%% of the baseline",
+        help="stop at a validation recall above `--recall`, or at a loss of 8%% of the baseline",
     )
+    options.add_argument("--recall", type=float, default=0.9997, help="the validation recall that ends training")
+    options.add_argument("--seed", type=int, default=0, help="for the initial weights")
+    options.add_argument("--default-memory", action="store_true", help='in place of memory="lossless"')
     options = options.parse_args()
+    memory, suffix = ({"memory": None}, "-default") if options.default_memory else ({}, "")
     units, delays, rounds, steps = (
         (8, [5], 2, 2) if options.quick else (options.units, options.delays, options.steps // ROUND, ROUND)
     )
@@ -65,8 +68,9 @@ def main():
         runs[delay] = {}
         for cell in options.cells:
             run = Run(
-                options.runs / f"copying-{options.symbols}-{delay}-{cell}-{units}",
-                functools.partial(build, cell, units),
+                options.runs / f"copying-{options.symbols}-{delay}-{cell}-{units}{suffix}-{options.seed}",
+                functools.partial(build, cell, units, **memory),
+                options.seed,
             )
             runs[delay][cell] = run.train(
                 rounds,
@@ -74,7 +78,7 @@ def main():
                 lambda index, make=make: make(steps * BATCH, seed=index),
                 validate,
                 lambda row, goal=0.08 * baseline: (
-                    row["recall"] > 0.9997 if options.until == "recall" else row["loss"] < goal
+                    row["recall"] > options.recall if options.until == "recall" else row["loss"] < goal
                 ),
             )
             test = run.test(lambda model, make=make: score(make(1024, seed=TEST_SEED), model))

@@ -13,6 +13,7 @@ CELLS = {"or": ko.OrRNNCell, "pd": ko.PdRNNCell, "sco": ko.ScoRNNCell}
 LAYERS = {"or": ko.OrRNN, "pd": ko.PdRNN, "sco": ko.ScoRNN}
 KINDS = list(CELLS)
 SPELLINGS = ["layer", "wrapped", "bare"]
+MEMORIES = [None, "lossless"]
 _LOOP = ("return_sequences", "return_state", "go_backwards", "stateful", "unroll", "zero_output_for_mask")
 
 
@@ -73,15 +74,42 @@ def modrelu(z, bias):
     return np.sign(z) * np.maximum(np.abs(z) + bias, 0)
 
 
-def reference(cell, x, initial=None, mask=None, go_backwards=False, zero_output_for_mask=False):
+def thesis_step(w, kernel, bias):
+    return lambda x, h: modrelu(x @ kernel + h @ w, bias)
+
+
+def forgetting_step(w, kernel, bias, time_constants, gains):
+    """The default step, as docs/maths.md gives it."""
+    n, planes = len(w), len(w) // 2
+    linear = np.arange(n) < 2 * (planes // 4 + round(planes * 3 / 16))
+    averager = np.arange(n) >= max(2 * (planes - planes * 3 // 8), 1)
+    retention = np.exp(-1 / time_constants)
+
+    def step(x, h):
+        driven = np.where(averager, 2, gains) * (x @ kernel + bias)
+        z = driven + np.where(averager, 0, retention * h) @ w * np.where(averager, 30, 1)
+        target = np.where(linear, z, np.clip(z, 0, 6))
+        return np.where(averager, retention * h + (1 - retention) * gains * target, target)
+
+    return step
+
+
+def step_of(cell):
+    weights = array(cell.recurrent_matrix()), array(cell.kernel), array(cell.bias)
+    if cell.memory == "lossless":
+        return thesis_step(*weights)
+    return forgetting_step(*weights, array(cell.time_constants()), array(cell.forgetting.gains()))
+
+
+def reference(cell, x, initial=None, mask=None, go_backwards=False, zero_output_for_mask=False, step=None):
     """Every output and the final state, one step at a time."""
-    w, kernel, bias = array(cell.recurrent_matrix()), array(cell.kernel), array(cell.bias)
+    step = step or step_of(cell)
     h = np.zeros((len(x), cell.units)) if initial is None else array(initial)
     # At a masked first step Keras outputs zero on TensorFlow and the initial state on JAX.
     output, outputs = h * (keras.config.backend() == "jax"), []
     for t in range(x.shape[1])[:: -1 if go_backwards else 1]:
         live = True if mask is None else mask[:, t, None]
-        h = np.where(live, modrelu(x[:, t] @ kernel + h @ w, bias), h)
+        h = np.where(live, step(x[:, t], h), h)
         output = np.where(live, h, 0 if zero_output_for_mask else output)
         outputs.append(output)
     return np.stack(outputs, 1), h

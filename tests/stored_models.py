@@ -1,4 +1,4 @@
-"""The models of `stored/format_1/`, as a user of that release wrote them.
+"""The models in `stored/`, as users wrote them. `BUILDERS` are those of format 1.
 
 Each was trained for three epochs on `data()` and saved. `expected.npz` has its output then, and after one more epoch.
 """
@@ -66,6 +66,14 @@ def two_optimizers(**options):
 def subclassed(**options):
     model = OwnModel(options)
     model(data()[0])
+    model.compile(keras.optimizers.Adam(0.01), "mse")
+    return model
+
+
+def forgetting():
+    """Of format 2. Its weights are stored relative to the numbers of each role, and it holds those fixed."""
+    stack = [ko.OrRNN(17, return_sequences=True), ko.PdRNNCell(72, memory=30, return_sequences=True), ko.ScoRNN(8)]
+    model = keras.Sequential([keras.Input((None, 2)), *stack, layers.Dense(1)])
     model.compile(keras.optimizers.Adam(0.01), "mse")
     return model
 

@@ -48,7 +48,7 @@ def test_gradients_are_the_thesis_s(kind, n, path, rng):
 
 def test_the_cayley_gradient_is_equation_2_11(path, rng):
     initializer = keras.initializers.RandomNormal(0, 0.4)
-    layer = Matrix(ko.ScoRNNCell(7, use_bias=False, recurrent_initializer=initializer))
+    layer = Matrix(ko.ScoRNNCell(7, use_bias=False, memory="lossless", recurrent_initializer=initializer))
     cell, g = layer.cell, rng.normal(size=(7, 7)).astype("float32")
     omega, d, w = array(cell.skew_matrix()), np.diag(array(cell.base_point)), array(cell.recurrent_matrix())
     v = np.linalg.inv(np.eye(7) + omega).T @ g @ (d + w.T)
@@ -59,7 +59,8 @@ def test_the_cayley_gradient_is_equation_2_11(path, rng):
 @both_kinds
 def test_it_starts_where_the_exact_rule_does(kind):
     start = keras.initializers.RandomNormal(0, 0.3, seed=1)
-    cells = [Matrix(make("bare", 9, kind, update=u, recurrent_initializer=start)).cell for u in ("exact", "coordinate")]
+    options = {"recurrent_initializer": start, "memory": "lossless"}
+    cells = [Matrix(make("bare", 9, kind, update=update, **options)).cell for update in ("exact", "coordinate")]
     assert_close(*(cell.recurrent_matrix() for cell in cells), 1e-4)
 
 

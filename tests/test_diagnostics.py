@@ -81,7 +81,8 @@ def test_gradient_norms_follow_the_powers_of_w(rng):
     norms = diagnostics.gradient_norms(keras.Sequential([halving]), x)
     np.testing.assert_allclose(norms / norms[-1], 0.5 ** np.arange(20)[::-1], rtol=1e-5)
 
-    model = keras.Sequential([keras.Input((None, 4), batch_size=3), ko.OrRNN(4, stateful=True, **options)])
+    lossless = ko.OrRNN(4, stateful=True, memory="lossless", **options)
+    model = keras.Sequential([keras.Input((None, 4), batch_size=3), lossless])
     model.compile(loss="mse")
     norms = diagnostics.gradient_norms(model, x, np.zeros((3, 4), "float32"))
     assert not array(model.layers[0].states[0]).any()

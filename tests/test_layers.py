@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers import (
     KINDS,
+    MEMORIES,
     SPELLINGS,
     array,
     assert_close,
@@ -25,6 +26,7 @@ from keras import ops
 import keras_ocrnn as ko
 
 every_spelling = pytest.mark.parametrize("spelling", SPELLINGS)
+every_memory = pytest.mark.parametrize("memory", MEMORIES)
 
 
 @pytest.fixture
@@ -43,12 +45,15 @@ def copy_into_stock(layer, stock):
 
 
 @every_spelling
+@every_memory
 @pytest.mark.parametrize(("sequences", "backwards", "zero"), list(itertools.product([False, True], repeat=3)))
-def test_options_in_combination_match_numpy(spelling, sequences, backwards, zero, path, x, mask, rng):
+def test_options_in_combination_match_numpy(spelling, memory, sequences, backwards, zero, path, x, mask, rng):
     options = {"go_backwards": backwards, "zero_output_for_mask": zero}
     kind = KINDS[(sequences + backwards + zero) % 3]
-    layer = make(spelling, 5, kind, return_sequences=sequences, return_state=True, **options, **lively(5))
-    for initial, live in itertools.product([None, rng.normal(size=(4, 5)).astype("float32")], [None, mask]):
+    layer = make(
+        spelling, 9, kind, return_sequences=sequences, return_state=True, memory=memory, **options, **lively(9)
+    )
+    for initial, live in itertools.product([None, rng.normal(size=(4, 9)).astype("float32")], [None, mask]):
         found = layer(x, initial_state=initial, mask=live)
         outputs, state = reference(cell_of(layer), x, initial, live, **options)
         assert_close(found, (outputs if sequences else outputs[:, -1], state))
@@ -58,7 +63,7 @@ def test_options_in_combination_match_numpy(spelling, sequences, backwards, zero
 @pytest.mark.parametrize("activation", ["tanh", "relu", "linear", "gelu", "softmax", ko.fading_relu])
 def test_keras_activations_match_simple_rnn(spelling, activation, path, x, mask):
     options = {"activation": activation, "return_sequences": True, "go_backwards": True}
-    layer, stock = make(spelling, 6, **options, **lively(6)), keras.layers.SimpleRNN(6, **options)
+    layer, stock = make(spelling, 6, memory="lossless", **options, **lively(6)), keras.layers.SimpleRNN(6, **options)
     layer(x), stock(x)
     copy_into_stock(layer, stock)
     assert_close(layer(x, mask=mask), stock(x, mask=mask))
@@ -69,7 +74,7 @@ def test_keras_activations_match_simple_rnn(spelling, activation, path, x, mask)
 @every_spelling
 def test_dropout_matches_simple_rnn_with_the_same_seed(spelling, path, x):
     options = {"activation": "tanh", "return_sequences": True, "dropout": 0.3, "recurrent_dropout": 0.4, "seed": 5}
-    layer, stock = make(spelling, 6, **options), keras.layers.SimpleRNN(6, **options)
+    layer, stock = make(spelling, 6, memory="lossless", **options), keras.layers.SimpleRNN(6, **options)
     layer.build(x.shape), stock.build(x.shape)
     copy_into_stock(layer, stock)
     for _ in range(2):
@@ -81,7 +86,7 @@ def test_dropout_matches_simple_rnn_with_the_same_seed(spelling, path, x):
 @pytest.mark.parametrize("sequences", [False, True])
 def test_bidirectional_matches_simple_rnn(spelling, sequences, path, x, mask, rng):
     options = {"activation": "tanh", "return_sequences": sequences, "return_state": True}
-    ours = keras.layers.Bidirectional(make(spelling, 5, **options, **lively(5)))
+    ours = keras.layers.Bidirectional(make(spelling, 5, memory="lossless", **options, **lively(5)))
     stock = keras.layers.Bidirectional(keras.layers.SimpleRNN(5, **options))
     ours(x), stock(x)
     copy_into_stock(ours.forward_layer, stock.forward_layer)
@@ -94,7 +99,7 @@ def test_bidirectional_matches_simple_rnn(spelling, sequences, path, x, mask, rn
 @every_spelling
 @pytest.mark.parametrize("kind", KINDS)
 def test_gradients_match_finite_differences(spelling, kind, path, x, mask, rng):
-    layer = make(spelling, 5, kind, return_sequences=True, return_state=True, **lively(5))
+    layer = make(spelling, 5, kind, return_sequences=True, return_state=True, memory="lossless", **lively(5))
     layer.build(x.shape)
     cell, weights = cell_of(layer), rng.normal(size=(4, 7, 5)).astype("float32")
     mask[:, 0] = True
@@ -129,6 +134,7 @@ def test_zero_input_has_zero_output_and_a_finite_gradient(spelling, bias, slope,
         recurrent_initializer="zeros",
         bias_initializer=constant(bias),
         negative_ones=0,
+        memory="lossless",
     )
     zeros = np.zeros((2, 50, 1), "float32")
     assert not array(layer(zeros)).any()
@@ -138,9 +144,10 @@ def test_zero_input_has_zero_output_and_a_finite_gradient(spelling, bias, slope,
 
 
 @every_spelling
-@pytest.mark.parametrize("units", [1, 2, 17])
-def test_positive_biases_and_odd_sizes(spelling, units, path, x):
-    layer = make(spelling, units, bias_initializer=keras.initializers.RandomUniform(-0.5, 0.5))
+@every_memory
+@pytest.mark.parametrize("units", [1, 2, 3, 17])
+def test_positive_biases_and_odd_sizes(spelling, memory, units, path, x):
+    layer = make(spelling, units, memory=memory, bias_initializer=keras.initializers.RandomUniform(-0.5, 0.5))
     assert_close(layer(x), reference(cell_of(layer), x)[1])
 
 
@@ -151,7 +158,7 @@ def test_modrelu_is_equation_2_25(rng):
 
 @every_spelling
 def test_without_bias_the_recurrence_is_linear(spelling, path, x):
-    layer = make(spelling, 5, use_bias=False)
+    layer = make(spelling, 5, use_bias=False, memory="lossless")
     found, cell = layer(x), cell_of(layer)
     w = array(cell.recurrent_matrix())
     assert_close(found, sum(x[:, t] @ array(cell.kernel) @ np.linalg.matrix_power(w, 6 - t) for t in range(7)))
@@ -159,10 +166,11 @@ def test_without_bias_the_recurrence_is_linear(spelling, path, x):
 
 
 @every_spelling
-def test_stateful_continues_and_resets(spelling, path, x):
+@every_memory
+def test_stateful_continues_and_resets(spelling, memory, path, x):
     if spelling == "wrapped" and keras.config.backend() == "jax":
         pytest.skip("On JAX, `keras.layers.RNN` loses its state between the batches of `predict`.")
-    layer = make(spelling, 5, stateful=True, return_sequences=True, **lively(5))
+    layer = make(spelling, 5, stateful=True, return_sequences=True, memory=memory, **lively(5))
     model = keras.Sequential([keras.Input(batch_shape=(4, None, 3)), layer])
     expected = reference(cell_of(layer), x)[0]
     for call in model, lambda part: model.predict(part, batch_size=4, verbose=0):
@@ -203,8 +211,9 @@ def test_a_cell_stepped_by_hand_sees_new_weights(path, x):
 
 @every_spelling
 @pytest.mark.parametrize(("policy", "tolerance"), [("mixed_float16", 5e-3), ("mixed_bfloat16", 4e-2)])
-def test_mixed_precision(spelling, policy, tolerance, path, x):
-    layer = make(spelling, 5, dtype=policy, return_sequences=True, **lively(5))
+@every_memory
+def test_mixed_precision(spelling, memory, policy, tolerance, path, x):
+    layer = make(spelling, 5, dtype=policy, return_sequences=True, memory=memory, **lively(5))
     model = keras.Sequential([keras.Input((None, 3)), layer])
     found = model(x)
     assert keras.backend.standardize_dtype(found.dtype) == policy.removeprefix("mixed_")
@@ -217,8 +226,9 @@ def test_mixed_precision(spelling, policy, tolerance, path, x):
 @pytest.mark.tensorflow
 @every_spelling
 @pytest.mark.parametrize("kind", KINDS)
-def test_float64(spelling, kind, x):
-    layer = make(spelling, 5, kind, dtype="float64", **lively(5))
+@every_memory
+def test_float64(spelling, kind, memory, x):
+    layer = make(spelling, 5, kind, dtype="float64", memory=memory, **lively(5))
     found, cell = layer(x.astype("float64")), cell_of(layer)
     assert_close(cell.recurrent_matrix(), rotation(kind, array(cell.skew_matrix())) @ base_of(cell), 1e-12)
     assert_close(found, reference(cell, x.astype("float64"))[1], 1e-12)
@@ -228,7 +238,8 @@ def test_float64(spelling, kind, x):
 def test_regularizers_and_constraints(spelling, x):
     l2 = keras.regularizers.L2(0.1)
     options = {f"{name}_regularizer": l2 for name in ("kernel", "recurrent", "bias", "activity")}
-    layer = make(spelling, 5, **options, **lively(5), kernel_constraint="non_neg", recurrent_constraint="unit_norm")
+    options |= {"kernel_constraint": "non_neg", "recurrent_constraint": "unit_norm"}
+    layer = make(spelling, 5, memory="lossless", **options, **lively(5))
     model = keras.Sequential([keras.Input((7, 3)), layer])
     output, cell = array(model(x)), cell_of(layer)
     assert_close(
@@ -245,7 +256,9 @@ def test_regularizers_and_constraints(spelling, x):
 @pytest.mark.parametrize(
     "arguments",
     [{"units": 0}, {"units": 2.5}, {"units": "4"}, {"units": 10**6}, {"negative_ones": 5}, {"negative_ones": -1},
-     {"negative_ones": 0.5}, {"dropout": 1.5}, {"recurrent_dropout": -0.1}],
+     {"negative_ones": 0.5}, {"dropout": 1.5}, {"recurrent_dropout": -0.1},
+     {"memory": 0}, {"memory": 100_001}, {"memory": "long"}, {"memory": True}, {"memory": float("nan")},
+     {"memory": 50, "update": "coordinate"}],
     ids=str,
 )  # fmt: skip
 def test_bad_arguments_are_named(spelling, arguments):
@@ -283,6 +296,36 @@ def test_misplaced_settings_are_named(x):
 
 def test_under_fading_relu_a_long_stream_ends_like_a_short_one(path, rng):
     x = (1 + rng.normal(0, 0.1, (2, 3000, 3))).astype("float32")
-    layer = ko.OrRNN(8, ko.fading_relu, negative_ones=0, recurrent_initializer="zeros")
+    layer = ko.OrRNN(8, ko.fading_relu, negative_ones=0, recurrent_initializer="zeros", memory="lossless")
     assert_close(layer(x), layer(x[:, -100:]), 1e-4)
     assert ko.OrRNN.from_config(layer.get_config()).activation is ko.fading_relu
+
+
+@every_spelling
+@pytest.mark.parametrize("name", ["modrelu", "fading_relu"])
+def test_our_activations_are_known_by_name(spelling, name):
+    layer = make(spelling, 4, activation=name)
+    assert cell_of(layer).activation is getattr(ko, name)
+    assert cell_of(type(layer).from_config(layer.get_config())).activation is getattr(ko, name)
+
+
+@pytest.mark.parametrize("spelling", ["layer", "bare"])
+@every_memory
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16", "bfloat16"])
+def test_a_carried_state_is_not_rounded_between_calls(spelling, memory, policy, rng):
+    x = rng.normal(size=(2, 60, 3)).astype("float32")
+    layer = make(spelling, 16, stateful=True, dtype=policy, memory=memory)
+    layer(x)
+    at_once = array(layer.states[0])
+    layer.reset_state()
+    for part in np.split(x, 12, 1):
+        layer(part)
+    assert_close(layer.states[0], at_once)
+
+
+@every_memory
+def test_in_keras_s_loop_the_state_is_not_rounded_between_steps(memory, rng):
+    x = rng.normal(size=(2, 200, 3)).astype("float32")
+    layer = make("wrapped", 16, dtype="mixed_bfloat16", memory=memory)
+    found = ops.cast(layer(x), "float32")
+    assert_close(found, reference(layer.cell, array(ops.cast(ops.cast(x, "bfloat16"), "float32")))[1], 2**-8)

@@ -1,7 +1,9 @@
 """The layers inside models: `fit`, XLA, cloning, freezing and saving."""
 
 import json
+import pickle
 
+import joblib
 import keras
 import numpy as np
 import pytest
@@ -87,7 +89,7 @@ def test_a_frozen_layer_stays_put_and_passes_gradients_on(spelling, data):
     model.compile("adamw", "mse")
     model.fit(*data, verbose=0)
     moved = [not np.array_equal(a, b) for a, b in zip(before, model.get_weights(), strict=True)]
-    assert moved == [True] * 2 + [False] * 4 + [True] * 2
+    assert moved == [True] * 2 + [False] * 6 + [True] * 2
 
 
 @every_spelling
@@ -146,3 +148,18 @@ import keras_ocrnn as ko
 print(ko.OrRNN(3).units)
 """
     assert run_python(script, *heavy) == "3\n"
+
+
+def test_pickled_models_load_in_workers_that_have_not_imported_the_package(data):
+    only_a_function = sequential(keras.layers.Dense(2, ko.fading_relu))
+    models = [sequential(ko.OrRNNCell(4)), functional(ko.PdRNN(4)), keras.layers.Bidirectional(ko.ScoRNN(4))]
+    models += [make("wrapped", 4), only_a_function]
+    expected = [model(data[0]) for model in models]
+    for model in models:
+        assert b"keras_ocrnn.pickling" in pickle.dumps(model)
+    found = joblib.Parallel(2)([joblib.delayed(lambda models, x: [np.array(m(x)) for m in models])(models, data[0])])
+    assert_close(found[0], expected)
+
+
+def test_a_pickle_of_a_model_with_nothing_of_ours_does_not_need_the_package():
+    assert b"keras_ocrnn" not in pickle.dumps(functional(keras.layers.GRU(2)))

@@ -7,6 +7,7 @@ import scipy.linalg
 from helpers import (
     CELLS,
     KINDS,
+    MEMORIES,
     array,
     assert_close,
     base_of,
@@ -24,7 +25,9 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def cell_at(kind, omega, **kwargs):
-    cell = CELLS[kind](len(omega), recurrent_initializer=keras.initializers.Constant(omega), **kwargs)
+    cell = CELLS[kind](
+        len(omega), recurrent_initializer=keras.initializers.Constant(omega), memory="lossless", **kwargs
+    )
     cell.build((None, 1))
     return cell
 
@@ -121,8 +124,9 @@ def test_nan_weights_give_nan_and_not_a_matrix(path):
     [lambda: keras.optimizers.SGD(1.0, clipnorm=1e3), lambda: keras.optimizers.AdamW(1.0, 0.1)],
     ids=["sgd", "adamw"],
 )
-def test_orthogonal_after_every_step_at_learning_rate_one(kind, optimizer, path, rng):
-    cell = CELLS[kind](256)
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_orthogonal_after_every_step_at_learning_rate_one(kind, memory, optimizer, path, rng):
+    cell = CELLS[kind](256, memory=memory)
     model = keras.Sequential([keras.Input((5, 3)), cell, keras.layers.Dense(4)])
     model.compile(optimizer(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     before, errors = array(cell.recurrent_matrix()), []
@@ -140,8 +144,30 @@ def test_block_diagonal_is_equation_2_26():
 
 
 @every_kind
-def test_default_eigenvalues_cover_the_circle_evenly(kind):
-    cell = CELLS[kind](400)
+def test_lossless_eigenvalues_cover_the_circle_evenly(kind):
+    cell = CELLS[kind](400, memory="lossless")
     cell.build((None, 1))
     counts = np.histogram(np.abs(np.angle(np.linalg.eigvals(array(cell.recurrent_matrix())))), 4, (0, np.pi))[0]
     assert 70 < counts.min() <= counts.max() < 130
+
+
+@every_kind
+@pytest.mark.parametrize("change", ["average", "noise", "float16", "zero"])
+def test_a_base_point_that_was_changed_by_arithmetic_counts_as_the_nearest_one(kind, change, path, rng):
+    cell = cell_at(kind, skew_with(rng.uniform(0, 0.9, 6), 12, rng))
+    first = array(cell.base_point)
+    if cell.can_rebase:
+        cell.rebase()
+        cell.recurrent_kernel.assign(rng.normal(size=66) / 4)
+    moved = array(cell.base_point)
+    changed = {
+        "average": (first + moved) / 2,
+        "noise": moved + rng.normal(0, 0.05, moved.shape),
+        "float16": moved.astype("float16"),
+        "zero": 0 * moved,
+    }
+    cell.base_point.assign(changed[change].astype("float32"))
+    assert orthogonality_error(cell) < 2e-5
+    if change != "zero":
+        nearest = scipy.linalg.polar(base_of(cell))[0]
+        assert_close(cell.recurrent_matrix(), rotation(kind, array(cell.skew_matrix())) @ nearest)

@@ -7,12 +7,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import KINDS, SPELLINGS, assert_close, cell_of, gradients, lively, make, reference, run_python
+from helpers import KINDS, MEMORIES, SPELLINGS, assert_close, cell_of, gradients, lively, make, reference, run_python
 from hypothesis import given, reject
 from hypothesis import strategies as st
 
 import keras_ocrnn as ko
-from keras_ocrnn.orthogonal.parametrization import Parametrization
 
 pytestmark = pytest.mark.tensorflow
 every_spelling = pytest.mark.parametrize("spelling", SPELLINGS)
@@ -58,13 +57,13 @@ def check_paths_agree(shape, units, kind, activation, masking, options, seed, tr
     layer = make("layer", units, kind, activation=activation, return_state=True, **options, **lively(units))
     layer.build(shape)
 
-    def zeros():
+    def on_a_flat():
         layer.cell.seed_generator.state.assign([seed, 0])
-        return np.array(layer(x, initial_state=initial, mask=mask, training=training)[0]) == 0
+        return np.isin(layer(x, initial_state=initial, mask=mask, training=training)[0], (0, 6))
 
     # Rounding may put a unit on different sides of the activation's corner, where the slope jumps.
     layer.return_sequences = True
-    same_side = np.array_equal(*on_both_paths(zeros))
+    same_side = np.array_equal(*on_both_paths(on_a_flat))
     layer.return_sequences = options["return_sequences"]
     if not same_side:
         reject()
@@ -86,11 +85,11 @@ def check_paths_agree(shape, units, kind, activation, masking, options, seed, tr
     st.tuples(st.integers(1, 30), st.integers(1, 20), st.integers(1, 40)),
     st.integers(1, 90),
     st.sampled_from(KINDS),
-    st.sampled_from(["modrelu", "tanh", "relu", "linear", ko.fading_relu]),
+    st.sampled_from(["auto", "modrelu", "tanh", "relu", "linear", ko.fading_relu]),
     st.sampled_from([None, 0.3, 0.9]),
     st.fixed_dictionaries(
         dict.fromkeys(["return_sequences", "go_backwards", "zero_output_for_mask", "use_bias"], st.booleans())
-        | {"recurrent_dropout": st.sampled_from([0, 0.1])}
+        | {"recurrent_dropout": st.sampled_from([0, 0.1]), "memory": st.sampled_from([*MEMORIES, 5])}
     ),
     st.integers(0, 999),
     st.booleans(),
@@ -101,17 +100,18 @@ def test_tuned_equals_portable(shape, units, kind, activation, masking, options,
 
 @pytest.mark.parametrize(("shape", "units"), [((101, 9, 5), 300), ((53, 30, 70), 130), ((3, 200, 1), 170)])
 @pytest.mark.parametrize("masking", [None, 0.6])
-def test_tuned_equals_portable_on_several_threads(shape, units, masking):
-    check_paths_agree(shape, units, "or", "tanh", masking, {"return_sequences": True}, 0)
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_tuned_equals_portable_on_several_threads(shape, units, masking, memory):
+    check_paths_agree(shape, units, "or", "tanh", masking, {"return_sequences": True, "memory": memory}, 0)
 
 
 def test_tanh_is_accurate_to_float32():
     x = np.concatenate([np.linspace(-12, 12, 20001), [-1e30, -1e-20, 1e-6, 1e30]]).astype("float32")
-    found = ko.OrRNN(1, activation="tanh", kernel_initializer="ones")(x[:, None, None])
+    found = ko.OrRNN(1, activation="tanh", kernel_initializer="ones", memory="lossless")(x[:, None, None])
     np.testing.assert_allclose(found[:, 0], np.tanh(x.astype("float64")), rtol=5e-7)
 
 
-@pytest.mark.parametrize("activation", ["modrelu", "relu", "tanh"])
+@pytest.mark.parametrize("activation", ["auto", "modrelu", "relu", "tanh"])
 def test_nan_input_stays_in_its_row(activation, x):
     x[2, 3, 1] = np.nan
     assert np.isnan(ko.OrRNN(20, activation=activation)(x)).any(axis=1).tolist() == [i == 2 for i in range(8)]
@@ -130,20 +130,10 @@ def test_fit_evaluate_and_predict_take_the_tuned_path(spelling, options, x, call
 
 
 @every_spelling
-@pytest.mark.parametrize("stateful", [False, True])
-def test_w_is_built_once_per_sequence(spelling, stateful, x, monkeypatch):
-    layer, built, real = make(spelling, 6, stateful=stateful), [], Parametrization.portable
-    monkeypatch.setattr(Parametrization, "portable", lambda *args: built.append(1) or real(*args))
-    with ko.use_path("portable"):
-        layer(x)
-    assert len(built) == 1
-
-
-@every_spelling
 def test_your_own_function_is_portable_unless_you_ask(spelling, x, calls):
     model = small_model(spelling)
     expected = reference(cell_of(model.layers[0]), x)[1]
-    cell_of(model.layers[0]).parametrization._last = None
+    cell_of(model.layers[0]).parametrization._tuned = None
     calls.clear()
     assert_close(tf.function(model)(x), expected)
     with ko.use_path("tuned"):
@@ -255,8 +245,8 @@ def test_kernels_for_narrower_registers(features, lanes, tmp_path, monkeypatch):
     script = """
 from keras_ocrnn.native.simd import LANES
 from test_paths import check_paths_agree
-for units, activation in (37, "modrelu"), (16, "tanh"):
-    check_paths_agree((15, 9, 11), units, "or", activation, 0.7, {"return_sequences": True}, 0)
+for units, activation, memory in (37, "modrelu", "lossless"), (16, "tanh", 9), (27, "auto", None):
+    check_paths_agree((15, 9, 11), units, "or", activation, 0.7, {"return_sequences": True, "memory": memory}, 0)
 print(LANES)
 """
     assert int(run_python(script, cwd=__file__.rpartition("/")[0])) == lanes

@@ -35,6 +35,53 @@ def test_synthetic_tasks(name, figures, recipe, tmp_path):
     assert sorted(path.name for path in tmp_path.glob("*.png")) == [f"figure-2.{n}.png" for n in figures]
 
 
+def test_copying_with_the_default_memory(recipe, tmp_path):
+    assert recipe("copying", "--cells", "orRNN", "--default-memory")[2:] == ["orRNN"]
+    (path,) = tmp_path.glob("copying-*/model.keras")
+    assert ko.find_cells(keras.saving.load_model(path))[0].memory == 2000
+
+
+@pytest.fixture
+def series(tmp_path, rng):
+    """Files like those of the real sets. Class 1 is the louder one, and the forecast's rows repeat each day."""
+    y = np.arange(64) % 2
+    x = rng.normal(size=(64, 12, 2)) * (1 + 3 * y)[:, None, None]
+    parts = {f"{name}_{part}": a for name, a in (("x", x), ("y", y)) for part in ("train", "val", "test")}
+    for name in "har", "keywords", "ford_a":
+        np.savez(tmp_path / f"{name}.npz", subject_train=np.arange(64) // 8, **parts)
+    lengths, people = np.full(24, 300), np.arange(1, 25)
+    recordings = np.repeat(people, lengths)[:, None] + rng.normal(0, 0.01, (lengths.sum(), 6))
+    np.savez(tmp_path / "motion_sense.npz", x=recordings, length=lengths, y=people % 2, subject=people)
+    rows = np.tile(rng.normal(size=(24, 8)), (600, 1))
+    np.savetxt(tmp_path / "ETTh1.csv", rows, delimiter=",", header="date,1,2,3,4,5,6,7", comments="")
+    return tmp_path
+
+
+def test_series_on_noise(recipe, series):
+    rows = recipe("series", series, "--cells", "pdRNN", "--seeds", 1, "--sets", "keywords", "MotionSense", "ETTh1")
+    assert rows[2:7] == ["most frequent class", "pdRNN", "MotionSense, %", "---", "pdRNN"]
+    assert rows[9:] == ["training mean", "repeat yesterday", "linear", "pdRNN"]
+
+
+@pytest.mark.parametrize("validate", [False, True])
+def test_the_series_are_split_by_person_and_by_time(validate, series):
+    import series as recipe
+    import series_data
+
+    task = series_data.motion_sense(series, validate)
+    trained, scored = (set(np.round(part.x.mean((1, 2)), 1)) for part in (task.train, task.scored))
+    assert (len(task.train.y), len(task.scored.y)) == ((26, 10) if validate else (36, 12))
+    assert not trained & scored
+    assert_close(task.stream.x[task.stream.window_ends], task.scored.x[:, -1], 0)
+    assert len(series_data.har(series, validate).scored.y) == (16 if validate else 64)
+    assert len(series_data.ford_a(series, validate).scored.y) == (13 if validate else 64)
+
+    forecast = series_data.etth1(series, validate)
+    assert (len(forecast.train.y), len(forecast.scored.y)) == (8640 - 336 - 95, 2880 - 95)
+    expected = {"training mean": 1, "repeat yesterday": 0, "linear": 0}
+    assert recipe.trivial_scores(forecast) == pytest.approx(expected, abs=1e-3)
+
+
 def test_retraction_gap(recipe):
     assert recipe("retraction_gap", "--cells", "scoRNN")[2:] == ["scoRNN"] * 2
 

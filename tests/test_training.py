@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from helpers import SPELLINGS, array, assert_close, base_of, cell_of, gradients, lively, make, orthogonality_error
 from keras import callbacks, optimizers
+from stored_models import Oscillator
 
 import keras_ocrnn as ko
 
@@ -89,7 +90,9 @@ def test_moving_the_base_point_reaches_a_rotation_of_170_degrees(spelling, kind,
     cos, sin = np.cos(np.radians(170)), np.sin(np.radians(170))
     target, h, errors = np.array([[cos, sin], [-sin, cos]]), rng.normal(size=(64, 2)), {}
     for rebase_every in 20, None:
-        layer = make(spelling, 2, kind, use_bias=False, negative_ones=0, recurrent_initializer="zeros")
+        layer = make(
+            spelling, 2, kind, use_bias=False, negative_ones=0, recurrent_initializer="zeros", memory="lossless"
+        )
         x, state = keras.Input((1, 1)), keras.Input((2,))
         model = ko.OCRNNModel([x, state], layer(x, initial_state=state))
         model.compile("sgd", "mse", recurrent_optimizer=optimizers.SGD(2.0), rebase_every=rebase_every)
@@ -162,3 +165,32 @@ def test_a_ready_list_of_callbacks_is_used():
     callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: seen.extend(logs))
     model.fit(np.ones((2, 3, 1)), np.ones((2, 2)), verbose=0, callbacks=keras.callbacks.CallbackList([callback]))
     assert seen == ["loss", "orthogonality_error"]
+
+
+def test_a_user_s_weight_named_like_ours_stays_with_the_main_optimizer(data, tmp_path):
+    model = ko.OCRNNModel([keras.Input((None, 2)), Oscillator(), ko.OrRNN(6), keras.layers.Dense(3, "softmax")])
+    train(model, data, optimizers.SGD(0.0), recurrent_optimizer=optimizers.SGD(0.01))
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    loaded.fit(*data, verbose=0)
+    assert array(loaded.layers[1].omega).tolist() == [1, 1]
+    assert not np.array_equal(*(array(one.layers[2].cell.recurrent_kernel) for one in (model, loaded)))
+
+
+def test_averaged_snapshots_give_an_orthogonal_matrix_near_their_mean(data, path):
+    model, snapshots, matrices = ko.OCRNNModel(stock(memory="lossless")), [], []
+    cell = model.layers[1].cell
+    model.compile(
+        optimizers.Adam(0.01),
+        "sparse_categorical_crossentropy",
+        rebase_every=2,
+        recurrent_optimizer=optimizers.Adam(0.15),
+    )
+    for _ in range(4):
+        model.fit(*data, batch_size=16, verbose=0)
+        snapshots.append(model.get_weights())
+        matrices.append(array(cell.recurrent_matrix()))
+    model.set_weights([np.mean(values, 0) for values in zip(*snapshots, strict=True)])
+    assert np.linalg.norm(base_of(cell).T @ base_of(cell) - np.eye(6)) > 0.01
+    assert orthogonality_error(cell) < 1e-5
+    assert_close(cell.recurrent_matrix(), np.mean(matrices, 0), 0.05)

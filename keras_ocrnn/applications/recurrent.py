@@ -28,6 +28,7 @@ def recurrent_layer(cell: str, units: int, lstm_units: int, fading: bool = True)
         return keras.layers.LSTM(lstm_units, return_sequences=True)
     kind, retraction = _ORTHOGONAL[name]
     slow = BlockDiagonal(retraction, 0.5)
+    activation = fading_relu if fading else "relu"
     return kind(
-        units, fading_relu if fading else "relu", return_sequences=True, negative_ones=0, recurrent_initializer=slow
+        units, activation, return_sequences=True, negative_ones=0, recurrent_initializer=slow, memory="lossless"
     )

@@ -19,7 +19,7 @@ def run(options: argparse.Namespace) -> None:
     from keras_ocrnn.applications.store import read_network
     from keras_ocrnn.diagnostics import plots
     from keras_ocrnn.files import new_output, read_arrays
-    from keras_ocrnn.rnn.cell import find_cells
+    from keras_ocrnn.rnn.traversal import find_cells
 
     model = read_network(options.model)
     cells = find_cells(model)

@@ -12,7 +12,7 @@ from keras_ocrnn.diagnostics import plots
 from keras_ocrnn.diagnostics.gradients import gradient_norms
 from keras_ocrnn.diagnostics.spectra import summary
 from keras_ocrnn.files import PathLike, new_output
-from keras_ocrnn.rnn.cell import find_cells
+from keras_ocrnn.rnn.traversal import find_cells
 
 
 class Recorder(keras.callbacks.Callback):

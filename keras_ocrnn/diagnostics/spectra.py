@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_ocrnn import orthogonal
 from keras_ocrnn.diagnostics.resolvent import Resolvent
-from keras_ocrnn.rnn.cell import find_cells
+from keras_ocrnn.rnn.traversal import find_cells
 
 MAX_GRID = 2000
 _ON_THE_CIRCLE = 1 + 1e-5  # The moduli that float32 rounding gives an orthogonal matrix.

@@ -17,8 +17,9 @@ import tensorflow as tf
 from keras_ocrnn.export.loops import Loop
 from keras_ocrnn.export.recurrence import FrozenCell, run_loop
 from keras_ocrnn.hope.layers import HOPELayer
-from keras_ocrnn.rnn.cell import all_layers
-from keras_ocrnn.rnn.recurrence import Options
+from keras_ocrnn.rnn.cell import OrthogonalCell
+from keras_ocrnn.rnn.sequences import Options, Outputs, Sequences
+from keras_ocrnn.rnn.traversal import all_layers
 
 
 @contextlib.contextmanager
@@ -94,16 +95,19 @@ def frozen(model: keras.Model, cells: dict[int, FrozenCell], loop_for: Callable[
     def changes(layer: Any) -> dict[str, Any]:
         if cell := cells.get(id(layer)):
 
-            def recur(options: Options, x: Any, initial: Any, mask: Any, training: bool) -> Any:
-                return run_loop(loop_for(layer), layer, cell, options, x, initial, mask)
+            def scan(batch: Sequences, options: Options, training: bool) -> Outputs:
+                return Outputs(
+                    *run_loop(loop_for(layer), layer, cell, options, batch.x, batch.initial_state, batch.mask)
+                )
 
             matrix = functools.partial(tf.constant, cell.matrix)
-            return {"recur": recur, "recurrent_matrix": matrix, "call": functools.partial(cell.call, layer.call)}
+            return {"scan": scan, "recurrent_matrix": matrix, "prepare": lambda: cell.weights}
         if isinstance(layer, keras.layers.RNN):
 
             def inner_loop(sequences: Any, initial_state: Any, mask: Any, training: bool = False) -> Any:
-                options = Options(layer.return_sequences, layer.go_backwards, layer.zero_output_for_mask, False)
-                own, mask = cells.get(id(layer.cell)), keras.tree.flatten(mask)[0]
+                options, mask = Options.of(layer), keras.tree.flatten(mask)[0]
+                # Keras goes through the cell's `call`, so one that a subclass has changed must be called here too.
+                own = cells.get(id(layer.cell)) if type(layer.cell).call is OrthogonalCell.call else None
                 output, states = run_loop(
                     loop_for(layer.cell), layer.cell, own, options, sequences, initial_state, mask
                 )

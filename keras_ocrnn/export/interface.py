@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_ocrnn.export.freeze import at_rest
 from keras_ocrnn.export.report import Arrays, ExportError
-from keras_ocrnn.rnn.cell import all_layers
+from keras_ocrnn.rnn.traversal import all_layers
 
 MAX_SAMPLES = 256
 MAX_WEIGHT_BYTES = 2**30  # Both formats are single buffers of at most 2 GB.

@@ -1,6 +1,6 @@
 """A recurrent layer's step and sequence rules, in operators that every runtime has."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import keras
@@ -9,48 +9,93 @@ import tensorflow as tf
 
 from keras_ocrnn.export import rounding
 from keras_ocrnn.export.loops import Loop
-from keras_ocrnn.rnn.activations import modrelu
-from keras_ocrnn.rnn.cell import OrthogonalCell, find_cells
-from keras_ocrnn.rnn.recurrence import Options, single_state
+from keras_ocrnn.native.tensor import Tensor
+from keras_ocrnn.rnn.activations import PartialReLU6, modrelu
+from keras_ocrnn.rnn.cell import OrthogonalCell
+from keras_ocrnn.rnn.sequences import Options
+from keras_ocrnn.rnn.step import StepWeights, is_method
+from keras_ocrnn.rnn.traversal import find_cells
+
+_AVERAGER_SCALE = 1 / 16  # A power of two, so that a float file computes the same numbers.
+
+
+class _SplitMatrix:
+    """Stands for a matrix in `state @ matrix`, with its 2 x 2 blocks kept out of the part that is quantised."""
+
+    def __init__(self, matrix: np.ndarray, to_int8: bool) -> None:
+        self.shape = matrix.shape
+        sources = len(matrix)
+        self._own, self._partner, square = rounding.split(matrix[:, :sources])
+        if to_int8:
+            square = rounding.to_int8_grid(square, matrix[:, :sources])
+        self._rest = tf.constant(np.hstack([square, matrix[:, sources:]]))
+
+    def __rmatmul__(self, state: Tensor) -> Tensor:
+        sources, units = self.shape
+        odd = sources % 2
+        even = tf.pad(state, [(0, 0), (0, 1)]) if odd else state
+        swapped = tf.reshape(tf.reverse(tf.reshape(even, (-1, (sources + 1) // 2, 2)), [2]), (-1, sources + odd))
+        blocks = state * self._own + (swapped[:, :sources] if odd else swapped) * self._partner
+        return tf.matmul(state, self._rest) + (
+            tf.pad(blocks, [(0, 0), (0, units - sources)]) if units > sources else blocks
+        )
+
+
+def _modrelu_without_sign(z: Tensor, bias: Tensor) -> Tensor:
+    """TFLite Micro has no SIGN. A negative bias takes the clipped z away; a positive one adds a jump."""
+    threshold, jump = np.maximum(-bias, 0), np.maximum(bias, 0)
+    h = z - tf.minimum(tf.maximum(z, -threshold), threshold)
+    return h + (tf.cast(z > 0, z.dtype) - tf.cast(z < 0, z.dtype)) * jump if jump.any() else h
+
+
+def _partial_relu6_without_select(is_linear: np.ndarray, ceilings: np.ndarray, z: Tensor, bias: Tensor) -> Tensor:
+    """SELECT has no integer kernel on TFLite Micro, and these have."""
+    z = z if bias is None else z + bias
+    return z * is_linear.astype("float32") + tf.minimum(tf.nn.relu(z), np.where(is_linear, 0, ceilings))
+
+
+def _with_partial_relu6(weights: StepWeights, activation: PartialReLU6) -> StepWeights:
+    """The same step, with the averagers' sums scaled down before the activation and up after it.
+
+    In an integer file one scale serves all units, and those sums would leave the keepers only a few levels.
+    """
+    scales = np.ones(len(activation.is_linear), "float32")
+    if weights.inflow is not None:
+        scales[weights.matrix.shape[0] :] = _AVERAGER_SCALE
+        weights = weights._replace(
+            kernel=weights.kernel * scales,
+            matrix=weights.matrix * scales,
+            bias=None if weights.bias is None else weights.bias * scales,
+            inflow=weights.inflow / scales,
+        )
+    ceilings = activation.CEILING * scales
+    return weights._replace(activate=functools.partial(_partial_relu6_without_select, activation.is_linear, ceilings))
 
 
 class FrozenCell:
-    """An orthogonal cell's step with W as a constant, in operators that every runtime has."""
+    """An orthogonal cell's prepared weights as constants, for the cell's own `step`.
+
+    Attributes:
+        weights: What `cell.prepare` gave, with the parts that we know spelt in operators that every runtime has.
+        matrix: What `cell.recurrent_matrix` gave.
+        jumps: Whether the activation is a modReLU with a positive bias.
+    """
 
     def __init__(self, cell: OrthogonalCell, quantize: str | None) -> None:
-        self.cell = cell
-        self.kernel = cell.read("kernel")
-        self.bias = np.array(cell.read("bias")) if cell.use_bias else None
-        self.matrix = self.dense = np.array(cell.recurrent_matrix())
-        self.blocks = None
-        if quantize:
-            *self.blocks, self.dense = rounding.split(self.matrix)
-        if quantize in ("dynamic", "int8"):
-            self.dense = rounding.to_int8_grid(self.dense, self.matrix)
-        self.dense = tf.constant(self.dense)
-
-    def drive(self, x: Any) -> Any:
-        return tf.matmul(x, self.kernel)
-
-    def step(self, driven: Any, h: Any) -> Any:
-        z = driven + tf.matmul(h, self.dense)
-        if self.blocks:
-            n, (own, partner) = self.cell.units, self.blocks
-            even = tf.pad(h, [(0, 0), (0, 1)]) if n % 2 else h
-            swapped = tf.reshape(tf.reverse(tf.reshape(even, (-1, (n + 1) // 2, 2)), [2]), (-1, n + n % 2))
-            z += h * own + (swapped[:, :n] if n % 2 else swapped) * partner
-        if self.cell.activation is not modrelu or self.bias is None:
-            return self.cell.activate(z, self.bias)
-        # TFLite Micro has no SIGN. A negative bias takes the clipped z away; a positive one adds a jump.
-        threshold, jump = np.maximum(-self.bias, 0), np.maximum(self.bias, 0)
-        h = z - tf.minimum(tf.maximum(z, -threshold), threshold)
-        return h + (tf.cast(z > 0, z.dtype) - tf.cast(z < 0, z.dtype)) * jump if jump.any() else h
-
-    def call(self, original: Callable[..., Any], sequences: Any, states: Any = None, **kwargs: Any) -> Any:
-        if len(sequences.shape) != 2:
-            return original(sequences, states, **kwargs)
-        h = self.step(self.drive(sequences), single_state(states))
-        return h, [h] if isinstance(states, list | tuple) else h
+        self.matrix = np.array(cell.recurrent_matrix())
+        self.jumps = False
+        weights = cell.prepare()
+        # A subclass's step may use the record in any way, so it gets it as it is.
+        if is_method(cell.step, cell, OrthogonalCell.step):
+            if is_method(weights.activate, cell, OrthogonalCell.activate):
+                if cell.activation is modrelu and weights.bias is not None:
+                    weights = weights._replace(bias=np.array(weights.bias), activate=_modrelu_without_sign)
+                    self.jumps = bool(np.max(weights.bias) > 0)
+                elif type(cell.activation) is PartialReLU6:
+                    weights = _with_partial_relu6(weights, cell.activation)
+            if quantize:
+                weights = weights._replace(matrix=_SplitMatrix(np.array(weights.matrix), quantize != "float16"))
+        self.weights = weights
 
 
 def freeze_cells(model: keras.Model, quantize: str | None = None) -> dict[int, FrozenCell]:
@@ -60,7 +105,7 @@ def freeze_cells(model: keras.Model, quantize: str | None = None) -> dict[int, F
 
 def advice(cells: dict[int, FrozenCell]) -> str:
     """A likely reason, if there is one, why an export of these cells disagrees with Keras."""
-    if any(c.cell.activation is modrelu and c.bias is not None and c.bias.max() > 0 for c in cells.values()):
+    if any(cell.jumps for cell in cells.values()):
         return "A positive modReLU bias makes a jump that magnifies rounding: train with the default `bias_constraint`."
     return ""
 
@@ -80,13 +125,13 @@ def run_loop(
 
     def advance(x_t: Any, old: list[Any]) -> tuple[Any, list[Any]]:
         if frozen:
-            h = frozen.step(x_t, old[0])
+            h = cell.step(frozen.weights, x_t, old[0])
             return h, [h]
         output, new = cell(x_t, keras.tree.pack_sequence_as(initial, old[:count]), training=False)
         return output, keras.tree.flatten(new)
 
     if frozen:
-        sequences[0] = frozen.drive(sequences[0])
+        sequences[0] = tf.matmul(sequences[0], frozen.weights.kernel)
     # The output is usually one of the states. Where it is not, or a mask parts them, it is one more.
     output, new = advance(sequences[0][:, 0], state)
     place = next((i for i, s in enumerate(new) if s is output), count)

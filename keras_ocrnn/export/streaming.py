@@ -15,7 +15,7 @@ from keras_ocrnn.export.loops import Loop, Step
 from keras_ocrnn.export.recurrence import FrozenCell
 from keras_ocrnn.export.report import Arrays, ExportError, relative_error
 from keras_ocrnn.hope.layers import HOPEDense
-from keras_ocrnn.rnn.cell import all_layers
+from keras_ocrnn.rnn.traversal import all_layers
 
 _PROBE_LENGTH = 11
 

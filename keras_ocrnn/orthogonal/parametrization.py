@@ -1,98 +1,138 @@
-"""From the stored weights to W = R(Ω) B, on either path.
+"""The weights that W is made of, and the way from them to W = R(Ω) B."""
 
-The base point B is an orthogonal matrix, or a vector that stands for the diagonal matrix D.
-"""
-
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_ocrnn.native.choice import tuned_here
-from keras_ocrnn.orthogonal import spectral
-from keras_ocrnn.orthogonal.retractions import Retraction
+from keras_ocrnn.native.tensor import Shape, Tensor
+from keras_ocrnn.orthogonal import base_point, spectral
+from keras_ocrnn.orthogonal.retractions import Cayley, Retraction
+
+if TYPE_CHECKING:
+    from keras_ocrnn.orthogonal.tuned import TunedRetraction
 
 # Radians of rotation per stored unit, near Ω = 0. An optimiser such as Adam moves every weight by
-# about its learning rate, and W is applied once per time step, so W must move more slowly than the
-# rest. Saved weights depend on this number.
+# about its learning rate, and W is applied once per time step, so where nothing is forgotten W must
+# move more slowly than the rest. Saved weights depend on this number.
 RADIANS_PER_UNIT = 0.2
 
 
-class _Built(NamedTuple):
-    key: tuple[bytes, bytes]
-    factors: Any
-    base: np.ndarray  # A vector if B is diagonal.
-    matrix: np.ndarray
+class AddWeight(Protocol):
+    """Makes a weight of the layer that holds a parametrisation. `initial` is called without arguments."""
+
+    def __call__(self, name: str, shape: Shape, initial: Callable[[], Tensor], **options: object) -> keras.Variable: ...
 
 
-def _times(matrix: np.ndarray, base: np.ndarray) -> np.ndarray:
-    from keras_ocrnn.native.matmul import product
+def read(weight: keras.Variable, dtype: str) -> Tensor:
+    """The value of a weight in `dtype`."""
+    return ops.cast(ops.convert_to_tensor(weight), dtype)
 
-    return matrix * base if base.ndim == 1 else product(matrix, base)
+
+def is_recurrent_weight(weight: keras.Variable) -> bool:
+    """Whether a parametrisation trains W through this weight."""
+    return getattr(weight, "parametrizes_recurrent_matrix", False)
 
 
 class Parametrization:
-    """One layer's map from Ω's stored upper triangle and the base point to W."""
+    """The exact rule: Ω's upper triangle is trained through the retraction, so W stays orthogonal.
 
-    def __init__(self, retraction: Retraction) -> None:
+    Args:
+        retraction: The map R.
+        units: The size of W.
+        dtype: The type that W is computed in.
+        radians_per_unit: How far a stored unit turns W: one number, or one for each entry of the triangle.
+
+    Attributes:
+        omega: The strict upper triangle of Ω, row by row, over `scale`.
+        base_point: B. It is a vector of signs unless it can move.
+    """
+
+    def __init__(
+        self, retraction: Retraction, units: int, dtype: str, radians_per_unit: float | np.ndarray = RADIANS_PER_UNIT
+    ) -> None:
         self.retraction = retraction
-        self.scale = RADIANS_PER_UNIT / abs(float(retraction.slope(np, 0.0)))
-        self._last: _Built | None = None
+        self.units = units
+        self.dtype = dtype
+        self.set_speed(radians_per_unit)
 
-    def pack(self, omega: Any) -> Any:
-        """The stored form of Ω, of which only the strict upper triangle is read."""
-        positions = np.flatnonzero(~np.tri(omega.shape[0], dtype=bool))
-        return keras.ops.take(keras.ops.ravel(omega), positions) / self.scale
+    def set_speed(self, radians_per_unit: float | np.ndarray) -> None:
+        """Sets how the stored weights are read."""
+        self.scale = np.asarray(radians_per_unit / abs(float(self.retraction.slope(np, 0.0))), self.dtype)
+        self._tuned: TunedRetraction | None = None
 
-    def skew(self, stored: Any, n: int) -> Any:
+    @property
+    def can_rebase(self) -> bool:
+        """Whether the base point is a whole matrix. The Cayley map reaches every angle from signs alone."""
+        return not isinstance(self.retraction, Cayley)
+
+    def add_trained_weights(self, add_weight: AddWeight, initializer: keras.Initializer, **options: object) -> None:
+        """Makes the weights that are trained. `options` are the regularizer and the constraint of `omega`."""
+        size = self.units * (self.units - 1) // 2
+        self.omega = self._add_trained(add_weight, "omega", (size,), lambda: self._initial(initializer), **options)
+
+    def add_base_point(self, add_weight: AddWeight, signs: np.ndarray) -> None:
+        """Makes the base point, from the diagonal of D."""
+        base = np.diag(signs) if self.can_rebase else signs
+        self.base_point = add_weight("base_point", base.shape, lambda: ops.array(base), trainable=False)
+
+    def _add_trained(
+        self, add_weight: AddWeight, name: str, shape: Shape, initial: Callable[[], Tensor], **options: object
+    ) -> keras.Variable:
+        weight = add_weight(name, shape, initial, **options)
+        weight.parametrizes_recurrent_matrix = True
+        return weight
+
+    def _initial(self, initializer: keras.Initializer) -> Tensor:
+        return self._pack(initializer((self.units, self.units), dtype=self.dtype))
+
+    def _pack(self, skew: Tensor) -> Tensor:
+        positions = np.flatnonzero(~np.tri(self.units, dtype=bool))
+        return ops.take(ops.ravel(skew), positions) / self.scale
+
+    def _unpack(self, stored: Tensor) -> Tensor:
+        return spectral.skew(stored * self.scale, self.units)
+
+    def skew_matrix(self) -> Tensor:
         """Ω."""
-        return spectral.skew(stored * self.scale, n)
+        return self._unpack(read(self.omega, self.dtype))
 
-    def portable(self, stored: Any, base: Any) -> Any:
-        """W, in `keras.ops`."""
-        rotation = spectral.retract(self.skew(stored, base.shape[0]), self.retraction)
+    def portable_matrix(self, omega: Tensor, stored_base: Tensor) -> Tensor:
+        """W from values of the two weights, in `keras.ops`."""
+        rotation = spectral.retract(self._unpack(omega), self.retraction)
+        base = base_point.nearest(stored_base)
         return rotation * base if len(base.shape) == 1 else rotation @ base
 
-    def _build(self, stored: np.ndarray, base: np.ndarray) -> _Built:
-        """Remembered for the backward pass, and for `predict`'s next batch."""
-        key, last = (stored.tobytes(), base.tobytes()), self._last
-        if last is None or last.key != key:
-            from keras_ocrnn.orthogonal import schur
+    def tuned(self) -> "TunedRetraction":
+        """The same map on NumPy arrays. Its first use loads Numba."""
+        from keras_ocrnn.orthogonal.tuned import TunedRetraction
 
-            if last and last.key[1] == key[1]:
-                base = last.base
-            else:
-                base = (
-                    base.diagonal()
-                    if base.ndim == 2 and np.count_nonzero(base) == len(base) and base.diagonal().all()
-                    else base
-                ).copy()
-            factors = schur.factorize(stored, len(base), self.retraction, self.scale)
-            self._last = last = _Built(key, factors, base, _times(factors.rotation, base))
-        return last
+        self._tuned = self._tuned or TunedRetraction(self.retraction, self.scale)
+        return self._tuned
 
-    def matrix(self, stored: np.ndarray, base: np.ndarray) -> np.ndarray:
-        """W, in NumPy. The caller must not write to it."""
-        return self._build(stored, base).matrix
-
-    def gradient(self, stored: np.ndarray, base: np.ndarray, upstream: np.ndarray) -> np.ndarray:
-        """The gradient for `stored` from that for W, in NumPy."""
-        from keras_ocrnn.orthogonal import schur
-
-        built = self._build(stored, base)
-        return schur.gradient(_times(upstream, built.base.T), built.factors, self.retraction, self.scale)
-
-    def __call__(self, stored: Any, base: Any) -> Any:
+    def matrix(self) -> Tensor:
         """W, by the fastest path that is safe here."""
-        if keras.backend.standardize_dtype(stored.dtype) != "float32" or not tuned_here():
-            return self.portable(stored, base)
+        omega, base = read(self.omega, self.dtype), read(self.base_point, self.dtype)
+        if self.dtype != "float32" or not tuned_here():
+            return self.portable_matrix(omega, base)
         from keras_ocrnn.native import bridge
 
+        tuned = self.tuned()
         return bridge.apply(
-            lambda stored, base: [self.matrix(stored, base).copy()],
-            lambda stored, base, _, upstream: [self.gradient(stored, base, upstream)],
-            lambda stored, base: [self.portable(stored, base)],
-            inputs=[stored],
+            forward=lambda omega, base: [tuned.matrix(omega, base).copy()],
+            backward=lambda omega, base, matrix, upstream: [tuned.gradient(omega, base, upstream)],
+            portable=lambda omega, base: [self.portable_matrix(omega, base)],
+            inputs=[omega],
             constants=[base],
-            shapes=[(base.shape[0],) * 2],
+            shapes=[(self.units, self.units)],
         )[0]
+
+    def rebase(self) -> None:
+        """Moves the base point to W, and Ω to zero."""
+        w = ops.cast(self.matrix(), "float64" if keras.config.backend() == "tensorflow" else "float32")
+        # A Newton step towards the nearest orthogonal matrix, or rounding would add up over the moves.
+        self.base_point.assign(ops.cast(1.5 * w - 0.5 * w @ (ops.transpose(w) @ w), self.base_point.dtype))
+        self.omega.assign(ops.zeros(self.omega.shape, self.omega.dtype))

@@ -211,14 +211,14 @@ def _pull_back(
     matmul(size, size, rows, mine, 1, stride, first, stride, at(share, 0, 0), stride, False)
 
 
-@kernel(reads(3), types.intp, types.float32, writes(1))
-def _fold(shares: np.ndarray, n: int, scale: float, upper: np.ndarray) -> None:
-    """Adds the strict upper triangle of `scale * (g - g.T)` for each share g."""
+@kernel(reads(3), types.intp, writes(1))
+def _fold(shares: np.ndarray, n: int, upper: np.ndarray) -> None:
+    """Adds the strict upper triangle of `g - g.T` for each share g."""
     for g in shares:
         position = 0
         for i in range(n):
             for j in range(i + 1, n):
-                upper[position] += (g[i, j] - g[j, i]) * scale
+                upper[position] += g[i, j] - g[j, i]
                 position += 1
 
 
@@ -231,19 +231,18 @@ class Factors(NamedTuple):
     angle: np.ndarray
 
 
-def factorize(stored: np.ndarray, n: int, retraction: Retraction, scale: float) -> Factors:
-    """R(Ω), where `scale * stored` is the upper triangle of the n x n matrix Ω."""
+def factorize(upper: np.ndarray, n: int, retraction: Retraction) -> Factors:
+    """R(Ω), where `upper` is the strict upper triangle of the n x n matrix Ω."""
     size = n + n % 2
     basis, scratch, sigma = padded(size, size), padded(2 * size + 4, size), np.zeros(size // 2)
-    _decompose(stored, n, basis, sigma, scratch[:size], scratch[size:])
-    sigma *= scale
+    _decompose(upper, n, basis, sigma, scratch[:size], scratch[size:])
     angle = retraction.angle(np, sigma)
     _rotate(basis, angle, scratch[:size], scratch[size:])
     return Factors(scratch[size : size + n, :n], basis, sigma, angle)
 
 
-def gradient(upstream: np.ndarray, factors: Factors, retraction: Retraction, scale: float) -> np.ndarray:
-    """The gradient for `stored`, given the gradient for R(Ω)."""
+def gradient(upstream: np.ndarray, factors: Factors, retraction: Retraction) -> np.ndarray:
+    """The gradient for Ω's upper triangle, given the gradient for R(Ω)."""
     n, basis = len(upstream), factors.basis
     size, planes, slope = len(basis), len(factors.sigma), retraction.slope(np, factors.sigma)
     parts = threads.count(8 * size**3, min(planes, 8))
@@ -265,5 +264,5 @@ def gradient(upstream: np.ndarray, factors: Factors, retraction: Retraction, sca
 
     threads.run(share, parts)
     upper = np.zeros(n * (n - 1) // 2, np.float32)
-    _fold(work[4:], n, scale, upper)
+    _fold(work[4:], n, upper)
     return upper

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.orthogonal.retractions import Retraction
 
 
@@ -19,6 +20,12 @@ def skew(upper: Any, n: int) -> Any:
     position = ops.where(j > i, i * (2 * n - i - 3) // 2 + j, 0)
     half = ops.take(ops.pad(upper, [(1, 0)]), position)
     return half - ops.transpose(half)
+
+
+def orthogonalized(matrix: Tensor) -> Tensor:
+    """An orthogonal matrix as it is, and any other repaired by QR."""
+    q, r = ops.qr(matrix)
+    return ops.where(ops.diagonal(r) < 0, -q, q)
 
 
 class _Spectrum:
@@ -45,9 +52,8 @@ class _Spectrum:
         return ops.where(near, (slopes[:, None] + slopes) / 2, quotient)
 
     def rotation(self) -> Any:
-        # QR leaves an orthogonal matrix as it is, and repairs one that a huge Ω has spoilt.
-        q, r = ops.qr((self.q * self.cos + self.omega_q * self.sinc) @ ops.transpose(self.q))
-        return ops.where(ops.diagonal(r) < 0, -q, q)
+        # A huge Ω spoils the product.
+        return orthogonalized((self.q * self.cos + self.omega_q * self.sinc) @ ops.transpose(self.q))
 
     def gradient(self, upstream: Any) -> Any:
         sigma = ops.sqrt(self.squares + self.close / 100)

@@ -1,14 +1,20 @@
-"""modReLU, the constraint that keeps it continuous, and a ReLU that forgets."""
+"""modReLU and the constraint that keeps it continuous, and two variants of ReLU."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import keras
+import numpy as np
 from keras import ops
+
+from keras_ocrnn.native.tensor import Tensor
 
 FADE = 0.9
 
+Activation: TypeAlias = Callable[..., Tensor]
 
-def modrelu(z: Any, bias: Any) -> Any:
+
+def modrelu(z: Tensor, bias: Tensor) -> Tensor:
     """`sign(z) * relu(abs(z) + bias)`, eq. 2.25 of Zhu's thesis.
 
     At z = 0 the value is 0, and the slope is 0 for a negative bias and 1 otherwise.
@@ -19,18 +25,46 @@ def modrelu(z: Any, bias: Any) -> Any:
 
 
 @keras.saving.register_keras_serializable(package="keras_ocrnn")
-def fading_relu(z: Any) -> Any:
-    """`0.9 * relu(z)`, for streams much longer than the sequences of training.
-
-    With an orthogonal W, the trace of any past input shrinks by a tenth or more at each step. So
-    the state is bounded, and after some tens of steps it no longer depends on the length.
-    """
+def fading_relu(z: Tensor) -> Tensor:
+    """`0.9 * relu(z)`. In a lossless cell, it shrinks the trace of any past input by a tenth at each step."""
     return FADE * ops.relu(z)
+
+
+class PartialReLU6:
+    """ReLU, cut off at 6, for all but the first `linear_units` of `units`.
+
+    The cut keeps a signal that is louder than any in training from outweighing all others.
+    """
+
+    CEILING = 6.0
+
+    def __init__(self, units: int, linear_units: int) -> None:
+        self.is_linear = np.arange(units) < linear_units
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return ops.where(self.is_linear, z, ops.relu6(z))
 
 
 @keras.saving.register_keras_serializable(package="keras_ocrnn")
 class NonPositive(keras.constraints.Constraint):
     """Keeps weights at or below zero."""
 
-    def __call__(self, w: Any) -> Any:
+    def __call__(self, w: Tensor) -> Tensor:
         return ops.minimum(w, 0)
+
+
+_BY_NAME: dict[str, Activation] = {"modrelu": modrelu, "fading_relu": fading_relu}
+
+
+def get(identifier: object) -> Activation:
+    """As `keras.activations.get`, which knows only Keras's own names."""
+    if isinstance(identifier, str) and identifier in _BY_NAME:
+        return _BY_NAME[identifier]
+    return keras.activations.get(identifier)
+
+
+def serialize(activation: Activation) -> object:
+    """The form that a cell's config holds."""
+    if isinstance(activation, PartialReLU6):
+        return "auto"
+    return "modrelu" if activation is modrelu else keras.activations.serialize(activation)

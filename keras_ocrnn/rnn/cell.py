@@ -1,54 +1,53 @@
 """The implementation that the three cells share."""
 
-import functools
-import numbers
-import types
-from typing import Any, ClassVar
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 from keras import constraints, initializers, ops, regularizers
 
-# Not public, but the only way `keras.layers.RNN` tells a cell that a sequence starts and ends.
-# tests/test_paths.py checks that W is built once per sequence through it.
-from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
+# Keras has no public way to tell a run for shapes from a real one; tests/test_stored.py guards this one.
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
+from keras_ocrnn.native.tensor import Shape, Tensor
 from keras_ocrnn.orthogonal import orthogonality_error
 from keras_ocrnn.orthogonal.coordinate import CoordinateRule
 from keras_ocrnn.orthogonal.initializers import BlockDiagonal
-from keras_ocrnn.orthogonal.parametrization import Parametrization
+from keras_ocrnn.orthogonal.parametrization import RADIANS_PER_UNIT, Parametrization, read
 from keras_ocrnn.orthogonal.retractions import RETRACTIONS
-from keras_ocrnn.rnn import recurrence
-from keras_ocrnn.rnn.activations import NonPositive, fading_relu, modrelu
+from keras_ocrnn.rnn import activations, arguments, keras_loop, roles, stored
+from keras_ocrnn.rnn import sequences as runner
+from keras_ocrnn.rnn.activations import NonPositive, PartialReLU6, modrelu
+from keras_ocrnn.rnn.arguments import Identifier, Memory
+from keras_ocrnn.rnn.forgetting import Forgetting
+from keras_ocrnn.rnn.stateful import CarriesState
+from keras_ocrnn.rnn.step import StepWeights
 
-MAX_UNITS = 8192
 SEQUENCE_OPTIONS = ("return_sequences", "return_state", "go_backwards", "stateful", "unroll", "zero_output_for_mask")
-_FUSED = {
-    f: f.__name__ for f in (keras.activations.relu, keras.activations.tanh, keras.activations.linear, fading_relu)
-}
+_PLAIN_ARGUMENTS = ("units", "use_bias", "dropout", "recurrent_dropout", "seed", "negative_ones", "update", "memory")
 
 
-def _checked(name: str, value: Any, kind: type, low: float, high: float) -> Any:
-    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
-        expected = "an integer" if kind is numbers.Integral else "a number"
-        raise ValueError(f"Argument `{name}` must be {expected} from {low} to {high}. Received: {name}={value!r}")
-    return value
+class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
+    """A recurrent cell around a matrix W that is orthogonal by construction.
 
+    W = R(Ω) D, for a trained skew matrix Ω and a diagonal D of ±1, the base point. Subclasses choose
+    the retraction R. By default each unit also learns a time constant, and the state stays bounded on
+    an endless stream. Given a 3D input, the cell runs over the whole sequence as the sequence layer does.
 
-class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
-    """A recurrent cell whose state matrix W is orthogonal by construction.
-
-    One step is `h = modrelu(x @ kernel + h @ recurrent_matrix(), bias)`, with W = R(Ω) D for a
-    trained skew matrix Ω and a diagonal D of ±1, the base point. Subclasses choose the retraction R.
-    Given a 3D input, the cell runs over the whole sequence as the sequence layer does.
+    To change what the cell computes, override `recurrent_matrix`, `activate`, `prepare` or `step`.
+    Every loop and export goes through them.
 
     Args:
         units: Positive integer, the size of the state.
-        activation: `"modrelu"`, or any Keras activation, which is applied to `z + bias`.
+        activation: `"auto"` is ReLU for some units and linear for the others, or modReLU in a
+            lossless cell. `"modrelu"`, `"fading_relu"` or any Keras activation applies to all units.
         use_bias: Whether the cell has a bias. modReLU without one is the identity.
         kernel_initializer: Initializer for the input `kernel`.
         recurrent_initializer: Initializer for Ω, which takes the strict upper triangle of its
             `(units, units)` result. `"block_diagonal"` is `BlockDiagonal` for this retraction.
+            `"auto"` is that in a lossless cell, and otherwise suits each unit's role.
         bias_initializer: Initializer for the bias.
         kernel_regularizer: Regularizer for `kernel`.
         recurrent_regularizer: Regularizer for `recurrent_kernel`, the vector that stores Ω.
@@ -60,9 +59,13 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
         dropout: The fraction of input features to drop, the same ones at every step.
         recurrent_dropout: The fraction of the state to drop, the same units at every step.
         seed: Random seed for dropout.
-        negative_ones: How many entries of D are -1. Defaults to half, rounded down to even.
+        negative_ones: How many entries of D are -1, from the first. By default they suit each unit's
+            role; in a lossless cell they are half, rounded down to even.
         update: `"exact"` trains Ω through the retraction. `"coordinate"`, for orRNN and pdRNN, is
-            the thesis's rule, under which W drifts from orthogonality.
+            the thesis's rule, under which W drifts from orthogonality. It is always lossless.
+        memory: The longest time constant, in steps: the trace of an input shrinks by a factor of e
+            in that time or less. Defaults to 2,000. `"lossless"` is the thesis's cell, which forgets
+            nothing: `h = modrelu(x @ kernel + h @ recurrent_matrix(), bias)`.
         **kwargs: The usual layer arguments. A cell that is given whole sequences also takes
             `return_sequences`, `return_state`, `go_backwards`, `stateful`, `unroll` and
             `zero_output_for_mask`, as `keras.layers.RNN` does.
@@ -84,65 +87,87 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
     """
 
     retraction: ClassVar[str]
-    recur = recurrence.recur  # A method, so that export can put its own loop in its place.
+    scan = runner.scan  # A method, so that export can put its own loop in its place.
 
     def __init__(
         self,
         units: int,
-        activation: Any = "modrelu",
+        activation: Identifier = "auto",
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        recurrent_initializer: Any = "block_diagonal",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        recurrent_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        recurrent_constraint: Any = None,
-        bias_constraint: Any = "auto",
+        kernel_initializer: Identifier = "glorot_uniform",
+        recurrent_initializer: Identifier = "auto",
+        bias_initializer: Identifier = "zeros",
+        kernel_regularizer: Identifier = None,
+        recurrent_regularizer: Identifier = None,
+        bias_regularizer: Identifier = None,
+        kernel_constraint: Identifier = None,
+        recurrent_constraint: Identifier = None,
+        bias_constraint: Identifier = "auto",
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         seed: int | None = None,
         negative_ones: int | None = None,
         update: str = "exact",
+        memory: Memory | None = None,
         **kwargs: Any,
     ) -> None:
         options = {name: kwargs.pop(name, False) for name in SEQUENCE_OPTIONS}
         super().__init__(**kwargs)
         for name, value in options.items():
             setattr(self, name, value)
-        self.units = self.state_size = self.output_size = int(_checked("units", units, numbers.Integral, 1, MAX_UNITS))
-        if negative_ones is None:
-            negative_ones = self.units // 4 * 2
-        self.negative_ones = int(_checked("negative_ones", negative_ones, numbers.Integral, 0, self.units))
-        self.dropout = float(_checked("dropout", dropout, numbers.Real, 0, 1))
-        self.recurrent_dropout = float(_checked("recurrent_dropout", recurrent_dropout, numbers.Real, 0, 1))
-
-        self.activation: Any = modrelu if activation in ("modrelu", modrelu) else keras.activations.get(activation)
+        self.units = arguments.checked_integer("units", units, 1, arguments.MAX_UNITS)
+        self.state_size = self.output_size = self.units
+        if negative_ones is not None:
+            negative_ones = arguments.checked_integer("negative_ones", negative_ones, 0, self.units)
+        self.negative_ones = negative_ones
+        self.dropout = arguments.checked_fraction("dropout", dropout)
+        self.recurrent_dropout = arguments.checked_fraction("recurrent_dropout", recurrent_dropout)
         updates = ("exact",) if self.retraction == "cayley" else ("exact", "coordinate")
         if update not in updates:
             raise ValueError(f"Argument `update` must be one of {updates}. Received: update={update!r}")
         self.update = update
-        if recurrent_initializer == "block_diagonal":
-            # The coordinate rule needs ‖Ω‖ ≤ 1, which eq. 2.26 gives.
-            recurrent_initializer = BlockDiagonal(self.retraction if update == "exact" else "cayley")
-        if bias_constraint == "auto":
-            bias_constraint = NonPositive() if self.activation is modrelu else None
         self.use_bias = use_bias
         self.kernel_initializer = initializers.get(kernel_initializer)
-        self.recurrent_initializer = initializers.get(recurrent_initializer)
         self.bias_initializer = initializers.get(bias_initializer)
         self.kernel_regularizer = regularizers.get(kernel_regularizer)
         self.recurrent_regularizer = regularizers.get(recurrent_regularizer)
         self.bias_regularizer = regularizers.get(bias_regularizer)
         self.kernel_constraint = constraints.get(kernel_constraint)
         self.recurrent_constraint = constraints.get(recurrent_constraint)
-        self.bias_constraint = constraints.get(bias_constraint)
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)
-        self.parametrization = (Parametrization if update == "exact" else CoordinateRule)(RETRACTIONS[self.retraction])
-        # Keras neither tracks nor saves what is in here.
-        self._passing = types.SimpleNamespace(states=None, matrix=None, input_mask=None, state_mask=None)
+
+        self._given = arguments.DependentArguments(activation, recurrent_initializer, bias_constraint)
+        self._has_run = False
+        self._set_memory(arguments.checked_memory(memory, update))
+        rule = Parametrization if update == "exact" else CoordinateRule
+        speed = roles.radians_per_unit(self.forgetting.roles) if self.forgetting else RADIANS_PER_UNIT
+        self.parametrization = rule(RETRACTIONS[self.retraction], self.units, self.recurrence_dtype, speed)
+
+    def _set_memory(self, memory: Memory) -> None:
+        """Sets `memory`, and the arguments whose `"auto"` depends on it."""
+        self.memory = memory
+        self.forgetting = None if memory == "lossless" else Forgetting(self.units, memory, self.recurrence_dtype)
+        if self.negative_ones is None and not self.forgetting:
+            self.negative_ones = self.units // 4 * 2
+
+        if self._given.activation != "auto":
+            self.activation = activations.get(self._given.activation)
+        else:
+            self.activation = PartialReLU6(self.units, self.forgetting.linear_units) if self.forgetting else modrelu
+
+        initializer = self._given.recurrent_initializer
+        if initializer == "auto" and self.forgetting:
+            initializer = roles.RoleInitializer(self.retraction)
+        elif initializer in ("auto", "block_diagonal"):
+            # The coordinate rule needs ‖Ω‖ ≤ 1, which eq. 2.26 gives.
+            initializer = BlockDiagonal(self.retraction if self.update == "exact" else "cayley")
+        self.recurrent_initializer = initializers.get(initializer)
+
+        if self._given.bias_constraint != "auto":
+            self.bias_constraint = constraints.get(self._given.bias_constraint)
+        else:
+            self.bias_constraint = NonPositive() if self.activation is modrelu else None
 
     @property
     def recurrence_dtype(self) -> str:
@@ -150,21 +175,12 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
         return "float64" if self.variable_dtype == "float64" else "float32"
 
     @property
-    def fused_activation(self) -> str | None:
-        """The activation's name, if the tuned kernel has it."""
-        return "modrelu" if self.activation is modrelu else _FUSED.get(self.activation)
+    def compute_dtype(self) -> str:
+        """`keras.layers.RNN` keeps the state in its cell's `compute_dtype`, so there it is the recurrence's."""
+        call = keras_loop.running_call(self)
+        return self.recurrence_dtype if call and call.caller.cell is self else super().compute_dtype
 
-    @property
-    def states(self) -> Any:
-        """The state that a `stateful` cell carries from batch to batch, in a list."""
-        return self._passing.states
-
-    @property
-    def variables(self) -> list[Any]:
-        """As in `OrthogonalRNN.variables`."""
-        return [*super().variables, *(self.states or ())]
-
-    def build(self, input_shape: tuple[int | None, ...]) -> None:
+    def build(self, input_shape: Shape) -> None:
         if len(input_shape) not in (2, 3) or input_shape[-1] is None:
             raise ValueError(
                 f"`{type(self).__name__}` expects one step (batch, features) or sequences "
@@ -176,64 +192,64 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
                 f"Arguments {chosen} apply to a cell that is given whole sequences. Pass them to "
                 f"`keras.layers.RNN` instead. Received: input_shape={input_shape}"
             )
-        if self.stateful and input_shape[0] is None:
-            raise ValueError(f"`stateful=True` needs a fixed batch size. Received: input_shape={input_shape}")
-        n = self.units
-        self.kernel = self._add_parameter("kernel", "kernel", (input_shape[-1], n), self.kernel_initializer)
-        self.recurrent_kernel = self._add_parameter("omega", "recurrent", (n * (n - 1) // 2,), self._initial_omega)
-        if isinstance(rule := self.parametrization, CoordinateRule):
-
-            def factor(index: int, shape: tuple[int, ...], dtype: Any) -> Any:
-                # A Keras initializer gives the same values at each call, so these fit Ω.
-                return rule.initial_factors(rule.skew(self._initial_omega(), n))[index]
-
-            self.q = self._add_weight("omega_q", (n, n), functools.partial(factor, 0))
-            self.sigma = self._add_weight("omega_sigma", (n,), functools.partial(factor, 1))
-        self.bias = self._add_parameter("bias", "bias", (n,), self.bias_initializer) if self.use_bias else None
-        signs = np.where(np.arange(n) < self.negative_ones, -1.0, 1.0)
-        base = np.diag(signs) if self.can_rebase else signs
-        self.base_point = self._add_weight(
-            "base_point", base.shape, lambda shape, dtype: ops.array(base), trainable=False
-        )
         if self.stateful:
-            self._passing.states = [
-                keras.Variable("zeros", (input_shape[0], n), self.variable_dtype, trainable=False, name="rnn_state")
-            ]
+            self._build_state(input_shape, self.units, self.recurrence_dtype)
 
-    def _add_weight(self, name: str, shape: tuple[int | None, ...], initial: Any, **options: Any) -> Any:
-        def initializer(shape: tuple[int, ...], dtype: Any = None) -> Any:
-            return ops.cast(initial(shape, dtype=dtype), dtype)
+        # Files hold the weights in this order.
+        self.kernel = self._add_parameter("kernel", (input_shape[-1], self.units))
+        self.parametrization.add_trained_weights(
+            self._add_weight, self.recurrent_initializer, **self._training_options("recurrent")
+        )
+        self.bias = self._add_parameter("bias", (self.units,)) if self.use_bias else None
+        if self.forgetting:
+            self.forgetting.add_weights(self._add_weight)
+        if self.negative_ones is None:
+            signs = roles.initial_signs(roles.assign_roles(self.units))
+        else:
+            signs = np.where(np.arange(self.units) < self.negative_ones, -1.0, 1.0)
+        self.parametrization.add_base_point(self._add_weight, signs)
+
+    def _add_weight(self, name: str, shape: Shape, initial: Callable[[], Tensor], **options: object) -> keras.Variable:
+        def initializer(shape: Shape, dtype: str | None = None) -> Tensor:
+            return ops.cast(initial(), dtype)
 
         return self.add_weight(name=name, shape=shape, initializer=initializer, autocast=False, **options)
 
-    def _add_parameter(self, name: str, prefix: str, shape: tuple[int | None, ...], initial: Any) -> Any:
-        options = {role: getattr(self, f"{prefix}_{role}") for role in ("regularizer", "constraint")}
-        return self._add_weight(name, shape, initial, **options)
+    def _training_options(self, prefix: str) -> dict[str, object]:
+        return {option: getattr(self, f"{prefix}_{option}") for option in ("regularizer", "constraint")}
 
-    def _initial_omega(self, shape: Any = None, dtype: Any = None) -> Any:
-        return self.parametrization.pack(self.recurrent_initializer((self.units,) * 2, dtype=self.recurrence_dtype))
+    def _add_parameter(self, name: str, shape: Shape) -> keras.Variable:
+        initializer = getattr(self, f"{name}_initializer")
+        return self._add_weight(
+            name, shape, lambda: initializer(shape, dtype=self.variable_dtype), **self._training_options(name)
+        )
 
-    def skew_matrix(self) -> Any:
-        """Ω, of shape `(units, units)`. For orRNN, before its singular values are squeezed below 1."""
-        return self.parametrization.skew(self.read("recurrent_kernel"), self.units)
+    # The parametrisation's weights, under the names that the manual gives them.
+    recurrent_kernel = property(lambda self: self.parametrization.omega)
+    base_point = property(lambda self: self.parametrization.base_point)
+    q = property(lambda self: self.parametrization.q)
+    sigma = property(lambda self: self.parametrization.sigma)
 
-    def read(self, name: str) -> Any:
-        """The value of a weight in the recurrence's type, or `None` for an absent bias."""
-        if not hasattr(self, name):
+    def _check_built(self) -> None:
+        if not hasattr(self, "base_point"):
             raise ValueError(f"Cell '{self.name}' has no weights yet. Call it on an input, or call `build`, first.")
-        weight = getattr(self, name)
-        return None if weight is None else ops.cast(ops.convert_to_tensor(weight), self.recurrence_dtype)
 
-    def matrix_arguments(self) -> tuple[Any, Any]:
-        """What `parametrization` makes W from."""
-        base = self.read("base_point")
-        if isinstance(self.parametrization, CoordinateRule):
-            return self.parametrization.combine(self.skew_matrix(), self.read("q"), self.read("sigma"), base), base
-        return self.read("recurrent_kernel"), base
+    def skew_matrix(self) -> Tensor:
+        """Ω, of shape `(units, units)`. For orRNN, before its singular values are squeezed below 1."""
+        self._check_built()
+        return self.parametrization.skew_matrix()
 
-    def recurrent_matrix(self) -> Any:
+    def recurrent_matrix(self) -> Tensor:
         """The orthogonal matrix W, of shape `(units, units)`, from the current weights."""
-        return self.parametrization(*self.matrix_arguments())
+        self._check_built()
+        return self.parametrization.matrix()
+
+    def time_constants(self) -> Tensor:
+        """Each unit's time constant in steps, of shape `(units,)`. In a lossless cell they are infinite."""
+        self._check_built()
+        if not self.forgetting:
+            return ops.full((self.units,), np.inf, self.recurrence_dtype)
+        return self.forgetting.time_constants()
 
     def orthogonality_error(self) -> float:
         """‖WᵀW − I‖_F."""
@@ -241,145 +257,146 @@ class OrthogonalCell(keras.layers.Layer, DropoutRNNCell):
 
     @property
     def can_rebase(self) -> bool:
-        """Whether the base point is a whole matrix. The Cayley map reaches every angle from D alone."""
-        return self.update == "exact" and self.retraction != "cayley"
+        """Whether `rebase` applies: only exact orRNN and pdRNN keep a whole matrix as their base point."""
+        return self.parametrization.can_rebase
 
     def rebase(self) -> None:
         """Moves the base point to W and Ω to zero. W stays as it is, and can turn another 90° from there."""
         if not self.can_rebase:
             raise ValueError(f"Cell '{self.name}' has a fixed base point: only exact orRNN and pdRNN can move theirs.")
-        w = ops.cast(self.recurrent_matrix(), "float64" if keras.config.backend() == "tensorflow" else "float32")
-        # A Newton step towards the nearest orthogonal matrix, or rounding would add up over the moves.
-        self.base_point.assign(ops.cast(1.5 * w - 0.5 * w @ (ops.transpose(w) @ w), self.base_point.dtype))
-        self.recurrent_kernel.assign(ops.zeros(self.recurrent_kernel.shape, self.recurrent_kernel.dtype))
+        self._check_built()
+        self.parametrization.rebase()
 
-    def activate(self, z: Any, bias: Any) -> Any:
-        """The new state, from `z = x @ kernel + h @ W`."""
+    def activate(self, z: Tensor, bias: Tensor | None) -> Tensor:
+        """What the state moves to, from the sum `z` of the input's and the old state's share."""
         if self.activation is modrelu:
             return z if bias is None else modrelu(z, bias)
         return ops.cast(self.activation(z if bias is None else z + bias), z.dtype)
 
+    def prepare(self) -> StepWeights:
+        """What `step` needs, from the current weights. A loop calls it once per sequence."""
+        dtype = self.recurrence_dtype
+        lossless = StepWeights(
+            matrix=self.recurrent_matrix(),
+            kernel=read(self.kernel, dtype),
+            bias=None if self.bias is None else read(self.bias, dtype),
+            activate=self.activate,
+        )
+        return self.forgetting.apply(lossless, self.forgetting.shifts()) if self.forgetting else lossless
+
+    def step(self, weights: StepWeights, projected: Tensor, state: Tensor) -> Tensor:
+        """The next state, from `projected = x @ weights.kernel` and the last state. Both are `(batch, units)`."""
+        sources = weights.matrix.shape[0]
+        fed_back = state if sources == self.units else state[:, :sources]
+        target = weights.activate(projected + fed_back @ weights.matrix, weights.bias)
+        return target if weights.carry is None else state * weights.carry + target * weights.inflow
+
     def call(
         self,
-        sequences: Any,
-        states: Any = None,
-        mask: Any = None,
+        sequences: Tensor,
+        states: Tensor | list[Tensor] | None = None,
+        mask: Tensor | None = None,
         training: bool = False,
-        initial_state: Any = None,
-        sequences_mask: Any = None,
-    ) -> Any:
+        initial_state: Tensor | list[Tensor] | None = None,
+        sequences_mask: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor | list[Tensor]]:
+        self.note_run()
         if len(sequences.shape) != 2:
             initial_state = states if initial_state is None else initial_state
-            return recurrence.run(
-                self, self, sequences, initial_state, sequences_mask if mask is None else mask, training
-            )
+            return runner.run(self, self, sequences, initial_state, sequences_mask if mask is None else mask, training)
         self._check_step(sequences.shape, states)
-        x, h = (
-            ops.cast(sequences, self.recurrence_dtype),
-            ops.cast(recurrence.single_state(states), self.recurrence_dtype),
-        )
-        if training and self.dropout:
-            x = x * self._step_mask(self._passing.input_mask, x, self.dropout)
-        if training and self.recurrent_dropout:
-            h = h * self._step_mask(self._passing.state_mask, h, self.recurrent_dropout)
-        matrix = self.recurrent_matrix() if self._passing.matrix is None else self._passing.matrix
-        z = ops.matmul(x, self.read("kernel")) + ops.matmul(h, matrix)
-        h = ops.cast(self.activate(z, self.read("bias")), self.compute_dtype)
-        return h, [h] if isinstance(states, list | tuple) else h
+        x = ops.cast(sequences, self.recurrence_dtype)
+        state = ops.cast(runner.single_state(states), self.recurrence_dtype)
+        if training:
+            x, state = keras_loop.dropped_out(self, x, state)
+        weights = keras_loop.weights_for_step(self)
+        state = ops.cast(self.step(weights, ops.matmul(x, weights.kernel), state), self.compute_dtype)
+        return state, [state] if isinstance(states, list | tuple) else state
 
-    def _check_step(self, shape: Any, states: Any) -> None:
+    def note_run(self) -> None:
+        """Records that the cell has computed something, beyond a shape."""
+        if not self._has_run and not in_symbolic_scope():
+            self._has_run = True
+
+    def _check_step(self, shape: Shape, states: object) -> None:
         if states is None:
             raise ValueError(
                 f"`{type(self).__name__}` needs sequences (batch, timesteps, features), or one step together "
                 f"with `states`. Received: sequences.shape={shape} and no states."
             )
 
-    def draw_dropout_mask(self, batch: Any, width: int, rate: float) -> Any:
-        """A new `(batch, width)` mask of zeros and `1 / (1 - rate)`."""
-        return keras.random.dropout(ops.ones((batch, width), self.recurrence_dtype), rate, seed=self.seed_generator)
-
-    def _step_mask(self, held: Any, like: Any, rate: float) -> Any:
-        return self.draw_dropout_mask(ops.shape(like)[0], like.shape[1], rate) if held is None else held
-
-    # `keras.layers.RNN` calls the two `get_` methods before its loop and the `reset_` ones after.
-
-    def get_dropout_mask(self, step_input: Any) -> Any:
-        if self.dropout:
-            self._passing.input_mask = self._step_mask(None, step_input, self.dropout)
-        return self._passing.input_mask
-
-    def get_recurrent_dropout_mask(self, step_input: Any) -> Any:
-        self._passing.matrix = self.recurrent_matrix()
-        if self.recurrent_dropout:
-            self._passing.state_mask = self._step_mask(None, step_input, self.recurrent_dropout)
-        return self._passing.state_mask
-
-    def reset_dropout_mask(self) -> None:
-        self._passing.input_mask = None
-
-    def reset_recurrent_dropout_mask(self) -> None:
-        self._passing.matrix = self._passing.state_mask = None
-
-    def get_initial_state(self, batch_size: Any = None) -> list[Any]:
+    def get_initial_state(self, batch_size: int | Tensor | None = None) -> list[Tensor]:
+        keras_loop.begin_sequence(self)
         return [ops.zeros((batch_size, self.units), self.compute_dtype)]
 
-    def reset_state(self) -> None:
-        """Sets the state of a `stateful` cell to zero."""
-        for state in self.states or ():
-            state.assign(ops.zeros(state.shape, state.dtype))
+    def _draw_mask(self, rows: int | Tensor, width: int, rate: float) -> Tensor:
+        return keras.random.dropout(ops.ones((rows, width), self.recurrence_dtype), rate, seed=self.seed_generator)
 
-    reset_states = reset_state
+    def draw_input_dropout_mask(self, rows: int | Tensor) -> Tensor:
+        """A new `(rows, features)` mask."""
+        return self._draw_mask(rows, self.kernel.shape[0], self.dropout)
 
-    def compute_output_shape(self, sequences_shape: tuple[int | None, ...], states_shape: Any = None) -> Any:
+    def draw_state_dropout_mask(self, rows: int | Tensor) -> Tensor:
+        """A new `(rows, units)` mask."""
+        mask = self._draw_mask(rows, self.units, self.recurrent_dropout)
+        return self.forgetting.state_dropout_mask(mask) if self.forgetting else mask
+
+    def compute_output_shape(self, sequences_shape: Shape, states_shape: Shape | list[Shape] | None = None) -> Any:
         state = (sequences_shape[0], self.units)
         if len(sequences_shape) == 2:
             self._check_step(sequences_shape, states_shape)
-            return state, [state] if isinstance(states_shape[-1], list | tuple) else state
+            return state, [state] if states_shape and isinstance(states_shape[-1], list | tuple) else state
         output = (*sequences_shape[:2], self.units) if self.return_sequences else state
         return (output, state) if self.return_state else output
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> list[Tensor | None] | None:
         return [keras.tree.flatten(previous_mask)[0], None] if self.return_sequences else None
 
-    def save_own_variables(self, store: Any) -> None:
+    def save_own_variables(self, store: stored.Store) -> None:
         super().save_own_variables(store)
         # Keras leaves this out, and training would resume with the first dropout masks again.
-        store["seed_state"] = self.seed_generator.state
+        store[stored.SEED_STATE] = self.seed_generator.state
+        if self.forgetting:
+            store[stored.MEMORY] = np.array(self.memory, "float64")
 
-    def load_own_variables(self, store: Any) -> None:
-        super().load_own_variables({key: store[key] for key in store.keys() if key != "seed_state"})  # noqa: SIM118
-        self.seed_generator.state.assign(store["seed_state"])
+    def load_own_variables(self, store: stored.Store) -> None:
+        memory = stored.memory_in(store)
+        if store.keys() and memory != self.memory:
+            # Once the cell has run, a traced function may hold its arithmetic, which must then stay as it is.
+            if memory != "lossless" or self.memory != arguments.DEFAULT_MEMORY or self._has_run or not self.built:
+                raise ValueError(
+                    f"These weights are those of a cell with `memory={memory!r}`, and cell '{self.name}' has "
+                    f"`memory={self.memory!r}`. Pass `memory={memory!r}` where you make the layer."
+                )
+            self._become_lossless()
+        super().load_own_variables(stored.weights_in(store))
+        self.seed_generator.state.assign(store[stored.SEED_STATE])
+
+    def _become_lossless(self) -> None:
+        """For a model whose own code makes its layers: its format 1 file cannot give them `memory="lossless"`."""
+        warnings.warn(
+            f"Cell '{self.name}' is now lossless, like the one that saved these weights. To restore the "
+            'optimizer\'s state too, pass `memory="lossless"` where you make the layer.',
+            stacklevel=2,
+        )
+        for weight in self.forgetting.weights if self.forgetting else ():
+            # Deleting an attribute is the public way to take a weight from a layer.
+            self._dropped = weight
+            del self._dropped
+        self._set_memory("lossless")
+        self.parametrization.set_speed(RADIANS_PER_UNIT)
+        if self.bias is not None:
+            self.bias.constraint = self.bias_constraint
 
     def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        for name in (
-            "units",
-            "use_bias",
-            "dropout",
-            "recurrent_dropout",
-            "seed",
-            "negative_ones",
-            "update",
-            *SEQUENCE_OPTIONS,
-        ):
-            config[name] = getattr(self, name)
-        config["activation"] = "modrelu" if self.activation is modrelu else keras.activations.serialize(self.activation)
-        for weight in ("kernel", "recurrent", "bias"):
-            for role, module in (
-                ("initializer", initializers),
-                ("regularizer", regularizers),
-                ("constraint", constraints),
-            ):
-                config[f"{weight}_{role}"] = module.serialize(getattr(self, f"{weight}_{role}"))
+        config = super().get_config() | {name: getattr(self, name) for name in (*_PLAIN_ARGUMENTS, *SEQUENCE_OPTIONS)}
+        config["activation"] = activations.serialize(self.activation)
+        modules = {"initializer": initializers, "regularizer": regularizers, "constraint": constraints}
+        for weight in "kernel", "recurrent", "bias":
+            for option, module in modules.items():
+                config[f"{weight}_{option}"] = module.serialize(getattr(self, f"{weight}_{option}"))
         return config
 
-
-def all_layers(layer: keras.Layer) -> list[Any]:
-    """`layer` and every layer inside it, outer ones first."""
-    # Keras has no public walk that enters layers which are not models; the export tests guard this one.
-    return list(layer._flatten_layers())
-
-
-def find_cells(model: keras.Layer) -> list[OrthogonalCell]:
-    """Every built orthogonal cell in a model or layer, at any depth."""
-    return [layer for layer in all_layers(model) if isinstance(layer, OrthogonalCell) and layer.built]
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return super().from_config(stored.upgraded_config(config))

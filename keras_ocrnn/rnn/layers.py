@@ -1,21 +1,25 @@
 """The orRNN, pdRNN and scoRNN sequence layers."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import keras
 
-from keras_ocrnn.rnn import recurrence
+from keras_ocrnn.native.tensor import Shape, Tensor
+from keras_ocrnn.rnn import sequences as runner
+from keras_ocrnn.rnn import stored
+from keras_ocrnn.rnn.arguments import Identifier, Memory
 from keras_ocrnn.rnn.cell import OrthogonalCell
 from keras_ocrnn.rnn.cells import OrRNNCell, PdRNNCell, ScoRNNCell
+from keras_ocrnn.rnn.stateful import CarriesState
 
 _CELL_ARGUMENTS = (
     "units", "activation", "use_bias", "kernel_initializer", "recurrent_initializer", "bias_initializer",
     "kernel_regularizer", "recurrent_regularizer", "bias_regularizer", "kernel_constraint", "recurrent_constraint",
-    "bias_constraint", "dropout", "recurrent_dropout", "seed", "negative_ones", "update",
+    "bias_constraint", "dropout", "recurrent_dropout", "seed", "negative_ones", "update", "memory",
 )  # fmt: skip
 
 
-class OrthogonalRNN(keras.layers.RNN):
+class OrthogonalRNN(CarriesState, keras.layers.RNN):
     """An `OrthogonalCell` over whole sequences, with the arguments of `keras.layers.SimpleRNN`.
 
     Args:
@@ -48,18 +52,18 @@ class OrthogonalRNN(keras.layers.RNN):
     def __init__(
         self,
         units: int,
-        activation: Any = "modrelu",
+        activation: Identifier = "auto",
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        recurrent_initializer: Any = "block_diagonal",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        recurrent_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        recurrent_constraint: Any = None,
-        bias_constraint: Any = "auto",
+        kernel_initializer: Identifier = "glorot_uniform",
+        recurrent_initializer: Identifier = "auto",
+        bias_initializer: Identifier = "zeros",
+        kernel_regularizer: Identifier = None,
+        recurrent_regularizer: Identifier = None,
+        bias_regularizer: Identifier = None,
+        activity_regularizer: Identifier = None,
+        kernel_constraint: Identifier = None,
+        recurrent_constraint: Identifier = None,
+        bias_constraint: Identifier = "auto",
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         return_sequences: bool = False,
@@ -70,6 +74,7 @@ class OrthogonalRNN(keras.layers.RNN):
         seed: int | None = None,
         negative_ones: int | None = None,
         update: str = "exact",
+        memory: Memory | None = None,
         **kwargs: Any,
     ) -> None:
         given = locals()
@@ -92,23 +97,22 @@ class OrthogonalRNN(keras.layers.RNN):
         self.input_spec = [keras.InputSpec(ndim=3)]
         self.supports_masking = True
 
-    @property
-    def variables(self) -> list[Any]:
-        """Includes a `stateful` layer's state, which is no weight, so that JAX carries it between batches."""
-        return [*super().variables, *(self.states or ())]
+    def build(self, sequences_shape: Shape, initial_state_shape: Shape | None = None) -> None:
+        if self.stateful:
+            self._build_state(sequences_shape, self.cell.units, self.cell.recurrence_dtype)
+        super().build(sequences_shape, initial_state_shape)
 
     def call(
         self,
-        sequences: Any,
-        initial_state: Any = None,
-        mask: Any = None,
+        sequences: Tensor,
+        initial_state: Tensor | list[Tensor] | None = None,
+        mask: Tensor | None = None,
         training: bool = False,
-        sequences_mask: Any = None,
-    ) -> Any:
+        sequences_mask: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        self.cell.note_run()
         # Beside a second tensor such as `initial_state`, Keras hands the input's mask over as `sequences_mask`.
-        return recurrence.run(
-            self, self.cell, sequences, initial_state, sequences_mask if mask is None else mask, training
-        )
+        return runner.run(self, self.cell, sequences, initial_state, sequences_mask if mask is None else mask, training)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
@@ -116,8 +120,8 @@ class OrthogonalRNN(keras.layers.RNN):
         return config | {name: cell[name] for name in _CELL_ARGUMENTS}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "OrthogonalRNN":
-        return cls(**config)
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**stored.upgraded_config(config))
 
 
 def _cell_attribute(name: str) -> property:

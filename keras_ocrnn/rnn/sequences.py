@@ -1,17 +1,20 @@
 """A cell's pass over whole sequences: what the sequence layer and the bare cell share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import keras
 from keras import ops
 
 from keras_ocrnn.native.choice import tuned_here
+from keras_ocrnn.native.tensor import Tensor
+from keras_ocrnn.rnn.step import StepWeights
+
+if TYPE_CHECKING:
+    from keras_ocrnn.rnn.cell import OrthogonalCell
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """The arguments of `keras.layers.RNN` that shape the loop."""
 
     return_sequences: bool
@@ -19,67 +22,71 @@ class Options:
     zero_output_for_mask: bool
     unroll: bool
 
+    @classmethod
+    def of(cls, layer: keras.Layer) -> "Options":
+        return cls(*(getattr(layer, name) for name in cls._fields))
 
-class _Step:
+
+class Sequences(NamedTuple):
+    """One batch. The tensors of floats are in the recurrence's type."""
+
+    x: Tensor  # (batch, length, features)
+    initial_state: Tensor | None = None  # (batch, units)
+    mask: Tensor | None = None  # (batch, length)
+    state_dropout_mask: Tensor | None = None  # (batch, units)
+
+
+class Outputs(NamedTuple):
+    output: Tensor  # At every step if the options return sequences, and else at the last.
+    final_state: Tensor
+
+
+class _BareStep:
     """A function as the smallest cell that `keras.layers.RNN` accepts."""
 
-    def __init__(self, function: Callable[[Any, Any], Any], units: int) -> None:
-        self.function, self.state_size = function, units
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor], units: int) -> None:
+        self.function = function
+        self.state_size = units
 
-    def call(self, inputs: Any, states: Any) -> tuple[Any, list[Any]]:
-        h = self.function(inputs, states[0])
-        return h, [h]
+    def call(self, inputs: Tensor, states: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        state = self.function(inputs, states[0])
+        return state, [state]
 
     __call__ = call
 
 
-def portable(
-    cell: Any,
-    options: Options,
-    x: Any,
-    initial: Any,
-    kernel: Any,
-    stored: Any,
-    bias: Any,
-    base: Any,
-    keep: Any,
-    mask: Any,
-) -> tuple[Any, Any]:
-    """The output and the final state, in `keras.ops`.
+def portable_scan(cell: "OrthogonalCell", weights: StepWeights, batch: Sequences, options: Options) -> Outputs:
+    """Runs `cell.step` in Keras's own loop, because `keras.ops.scan` has no gradient under TensorFlow's XLA."""
 
-    The loop is Keras's own, because `keras.ops.scan` cannot be differentiated under TensorFlow's XLA.
-    """
-    matrix = cell.parametrization.portable(stored, base)
-    step = _Step(lambda driven, h: cell.activate(driven + (h if keep is None else h * keep) @ matrix, bias), cell.units)
+    def step(projected: Tensor, state: Tensor) -> Tensor:
+        dropout = batch.state_dropout_mask
+        return cell.step(weights, projected, state if dropout is None else state * dropout)
+
+    initial = batch.initial_state
     if initial is None:
-        initial = ops.zeros((ops.shape(x)[0], cell.units), x.dtype)
-    last, outputs, states = keras.layers.RNN(step, name="loop", **vars(options)).inner_loop(
-        ops.matmul(x, kernel), [initial], mask
-    )
-    return outputs if options.return_sequences else last, states[0]
+        initial = ops.zeros((ops.shape(batch.x)[0], cell.units), batch.x.dtype)
+    loop = keras.layers.RNN(_BareStep(step, cell.units), name="loop", **options._asdict())
+    last, outputs, states = loop.inner_loop(ops.matmul(batch.x, weights.kernel), [initial], batch.mask)
+    return Outputs(outputs if options.return_sequences else last, states[0])
 
 
-def recur(cell: Any, options: Options, x: Any, initial: Any, mask: Any, training: bool) -> tuple[Any, Any]:
-    """The output and the final state, by the fastest path that is safe here."""
-    keep = None
-    if training and cell.dropout:
-        x = x * cell.draw_dropout_mask(ops.shape(x)[0], x.shape[-1], cell.dropout)[:, None]
-    if training and cell.recurrent_dropout:
-        keep = cell.draw_dropout_mask(ops.shape(x)[0], cell.units, cell.recurrent_dropout)
-    kernel, bias, (stored, base) = cell.read("kernel"), cell.read("bias"), cell.matrix_arguments()
+def scan(cell: "OrthogonalCell", batch: Sequences, options: Options, training: bool) -> Outputs:
+    """Runs the cell over a batch, by the fastest path that is safe here."""
+    if cell.recurrence_dtype == "float32" and tuned_here():
+        from keras_ocrnn.rnn import tuned
 
-    if cell.recurrence_dtype == "float32" and cell.fused_activation and tuned_here():
-        from keras_ocrnn.rnn.tuned import tuned
-
-        return tuned(cell, options, training, x, initial, kernel, stored, bias, base, keep, mask)
-    return portable(cell, options, x, initial, kernel, stored, bias, base, keep, mask)
+        return tuned.scan(cell, batch, options, training)
+    return portable_scan(cell, cell.prepare(), batch, options)
 
 
-def check_shapes(cell: Any, x: Any, initial: Any, mask: Any) -> None:
+def check_shapes(batch: Sequences, features: int, units: int) -> None:
     """Raises if a dimension that is known does not fit."""
-    shape = tuple(x.shape)
-    expected = [("sequences", x, (None, None, cell.kernel.shape[0]))]
-    expected += [("initial_state", initial, (shape[0], cell.units)), ("mask", mask, shape[:2])]
+    shape = tuple(batch.x.shape)
+    expected = [
+        ("sequences", batch.x, (None, None, features)),
+        ("initial_state", batch.initial_state, (shape[0], units)),
+        ("mask", batch.mask, shape[:2]),
+    ]
     for name, tensor, wanted in expected:
         if tensor is None:
             continue
@@ -92,7 +99,7 @@ def check_shapes(cell: Any, x: Any, initial: Any, mask: Any) -> None:
         raise ValueError(f"Expected `sequences` to have at least one time step. Received: sequences.shape={shape}")
 
 
-def single_state(states: Any) -> Any:
+def single_state(states: Tensor | list[Tensor]) -> Tensor:
     """The one tensor in `states`, which may be wrapped in a list."""
     flat = keras.tree.flatten(states)
     if len(flat) != 1:
@@ -100,24 +107,40 @@ def single_state(states: Any) -> Any:
     return flat[0]
 
 
-def run(layer: Any, cell: Any, sequences: Any, initial_state: Any, mask: Any, training: bool) -> Any:
+def _with_dropout(cell: "OrthogonalCell", batch: Sequences) -> Sequences:
+    rows = ops.shape(batch.x)[0]
+    if cell.dropout:
+        batch = batch._replace(x=batch.x * ops.expand_dims(cell.draw_input_dropout_mask(rows), 1))
+    if cell.recurrent_dropout:
+        batch = batch._replace(state_dropout_mask=cell.draw_state_dropout_mask(rows))
+    return batch
+
+
+def run(
+    layer: keras.Layer,
+    cell: "OrthogonalCell",
+    sequences: Tensor,
+    initial_state: Tensor | list[Tensor] | None,
+    mask: Tensor | None,
+    training: bool,
+) -> Tensor | tuple[Tensor, Tensor]:
     """Does what `keras.layers.RNN.call` does, with the settings and the states of `layer`."""
-    options = Options(layer.return_sequences, layer.go_backwards, layer.zero_output_for_mask, layer.unroll)
-    if options.unroll and sequences.shape[1] is None:
+    if layer.unroll and sequences.shape[1] is None:
         raise ValueError(
             f"`unroll=True` needs a known number of time steps. Received: sequences.shape={sequences.shape}"
         )
     dtype = cell.recurrence_dtype
-    x = ops.cast(sequences, dtype)
     if initial_state is None and layer.stateful:
         initial_state = layer.states
     initial = None if initial_state is None else ops.cast(single_state(initial_state), dtype)
     mask = keras.tree.flatten(mask)[0]
     if mask is not None:
         mask = ops.cast(ops.squeeze(mask, 2) if len(mask.shape) == 3 else mask, "bool")
-    check_shapes(cell, x, initial, mask)
-    output, final = cell.recur(options, x, initial, mask, training)
+    batch = Sequences(ops.cast(sequences, dtype), initial, mask)
+    check_shapes(batch, cell.kernel.shape[0], cell.units)
+
+    output, final_state = cell.scan(_with_dropout(cell, batch) if training else batch, Options.of(layer), training)
     if layer.stateful:
-        layer.states[0].assign(ops.cast(final, layer.states[0].dtype))
+        layer.states[0].assign(final_state)
     output = ops.cast(output, layer.compute_dtype)
-    return (output, ops.cast(final, layer.compute_dtype)) if layer.return_state else output
+    return (output, ops.cast(final_state, layer.compute_dtype)) if layer.return_state else output

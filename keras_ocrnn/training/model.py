@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_ocrnn.rnn.cell import find_cells
+from keras_ocrnn.rnn.traversal import find_cells
 from keras_ocrnn.training.optimizer import SplitOptimizer
 
 
@@ -78,7 +78,7 @@ class OCRNNModel(keras.Model):
         Args:
             optimizer: The optimiser for all weights but those that `recurrent_optimizer` takes.
             recurrent_optimizer: An optimiser for Ω, and for Q and Σ under `update="coordinate"`.
-                A stored unit of Ω is 0.2 radians, so equal learning rates already make W the slower.
+                Ω is stored scaled, so that equal learning rates already suit it.
             rebase_every: The number of steps between moves of the base point, or `None` for no
                 moves. There are none under an optimiser with `use_ema`, whose average would mix
                 weights from different base points.

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from helpers import array, assert_close, rotation
+from helpers import MEMORIES, array, assert_close, rotation
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers
@@ -26,10 +26,12 @@ def file(tmp_path):
 @pytest.mark.parametrize(
     ("quantize", "shrink", "tolerance"), [("float16", 1.8, 5e-3), ("dynamic", 3, 0.05), ("int8", 3, 0.05)]
 )
-def test_long_memory_survives(quantize, shrink, tolerance, streaming, file):
-    model = sequential(ko.OrRNN(192), layers.Dense(10))
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_long_memory_survives(memory, quantize, shrink, tolerance, streaming, file):
+    # The default cell exports five eighths of W, so these two have about as many weights.
+    model = sequential(ko.OrRNN(192 if memory else 256, memory=memory), layers.Dense(10))
     cell = model.layers[0].cell
-    cell.recurrent_kernel.assign_add(keras.random.normal(cell.recurrent_kernel.shape, stddev=0.05))
+    cell.recurrent_kernel.assign_add(keras.random.normal(cell.recurrent_kernel.shape, stddev=0.05 if memory else 0.01))
     x, unseen = np.split(floats(8, 800), 2)
     full = ko.export.to_tflite(model, file.with_name("float.tflite"), streaming)
     report = ko.export.to_tflite(model, file, streaming, quantize, x)
@@ -88,7 +90,9 @@ def test_shaped_rounding_beats_nearest_rounding_on_a_dense_matrix(rng):
 
 
 @pytest.mark.parametrize(("quantize", "tolerance"), [(None, 1e-4), ("int8", 0.05)])
-@pytest.mark.parametrize("name", ["layer", "spellings", "beside LSTM", "causal convolution", "masked"])
+@pytest.mark.parametrize(
+    "name", ["layer", "every role", "lossless", "spellings", "beside LSTM", "causal convolution", "masked"]
+)
 def test_tflite_micro_streams_within_the_reported_arena(name, quantize, tolerance, file):
     runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
     model, x = STREAMING[name][0](), floats(32, 30)
@@ -108,7 +112,7 @@ def test_tflite_micro_streams_within_the_reported_arena(name, quantize, toleranc
 @pytest.mark.skipif(not shutil.which("g++"), reason="Needs a C++ compiler.")
 def test_the_header_compiles_and_holds_the_file(file, tmp_path):
     pytest.importorskip("tflite_micro")
-    ko.export.to_tflite(sequential(rnn()), file, streaming=True)
+    ko.export.to_tflite(sequential(rnn(memory="lossless")), file, streaming=True)
     ko.export.to_c_header(file, tmp_path / "net.h", name="net")
     (tmp_path / "main.cc").write_text("""
 #include <stdio.h>

@@ -104,7 +104,15 @@ STREAMING = {
         ),
         floats,
     ),
-    "positive bias": (lambda: sequential(rnn(bias_initializer=keras.initializers.RandomUniform(-0.2, 0.2))), floats),
+    "every role": (lambda: sequential(ko.OrRNN(17, return_sequences=True), layers.Dense(2)), floats),
+    "lossless": (
+        lambda: sequential(rnn(units=5, memory="lossless", return_sequences=True), rnn("wrapped", memory="lossless")),
+        floats,
+    ),
+    "positive bias": (
+        lambda: sequential(rnn(memory="lossless", bias_initializer=keras.initializers.RandomUniform(-0.2, 0.2))),
+        floats,
+    ),
     "subclassed": (subclassed, floats),
     "shared": (shared, floats),
     "several": (several, lambda batch, length: [floats(batch, length), np.ones((batch, 2), "float32")]),

@@ -1,0 +1,59 @@
+"""Checks of the cells' arguments."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+MAX_UNITS = 8192
+DEFAULT_MEMORY = 2000
+# Beyond this, what a step forgets nears the rounding of W in float32, and the state could grow.
+MAX_MEMORY = 100_000
+
+Memory: TypeAlias = float | Literal["lossless"]
+# What `keras.initializers.get` and its like take: a name, a config, or the object itself.
+Identifier: TypeAlias = str | dict[str, object] | Callable[..., object] | None
+
+
+@dataclasses.dataclass
+class DependentArguments:
+    """The arguments whose `"auto"` depends on `memory`, as they were given."""
+
+    activation: Identifier
+    recurrent_initializer: Identifier
+    bias_constraint: Identifier
+
+
+def _is_between(value: object, kind: type, low: float, high: float) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool) and low <= value <= high  # type: ignore[operator]
+
+
+def checked_integer(name: str, value: int, low: int, high: int) -> int:
+    if not _is_between(value, numbers.Integral, low, high):
+        raise ValueError(f"Argument `{name}` must be an integer from {low} to {high}. Received: {name}={value!r}")
+    return int(value)
+
+
+def checked_fraction(name: str, value: float) -> float:
+    if not _is_between(value, numbers.Real, 0, 1):
+        raise ValueError(f"Argument `{name}` must be a number from 0 to 1. Received: {name}={value!r}")
+    return float(value)
+
+
+def checked_memory(memory: Memory | None, update: str) -> Memory:
+    """`memory`, with the default in place of `None`."""
+    if memory == "lossless" or (memory is None and update == "coordinate"):
+        return "lossless"
+    if memory is None:
+        return DEFAULT_MEMORY
+    if not _is_between(memory, numbers.Real, 1, MAX_MEMORY):
+        raise ValueError(
+            f'Argument `memory` must be a number of steps from 1 to {MAX_MEMORY:,}, or "lossless". '
+            f"Received: memory={memory!r}"
+        )
+    if update == "coordinate":
+        raise ValueError(
+            'Argument `memory` must be "lossless" with `update="coordinate"`, under which W drifts and no time '
+            f"constant holds. Received: memory={memory!r}"
+        )
+    return int(memory) if memory == int(memory) else float(memory)

@@ -1,0 +1,16 @@
+"""Finds layers and cells inside a model."""
+
+import keras
+
+from keras_ocrnn.rnn.cell import OrthogonalCell
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """`layer` and every layer inside it, outer ones first."""
+    # Keras has no public walk that enters layers which are not models; the export tests guard this one.
+    return list(layer._flatten_layers())
+
+
+def find_cells(model: keras.Layer) -> list[OrthogonalCell]:
+    """Every built orthogonal cell in a model or layer, at any depth."""
+    return [layer for layer in all_layers(model) if isinstance(layer, OrthogonalCell) and layer.built]
