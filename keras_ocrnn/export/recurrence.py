@@ -79,18 +79,25 @@ class FrozenCell:
         weights: What `cell.prepare` gave, with the parts that we know spelt in operators that every runtime has.
         matrix: What `cell.recurrent_matrix` gave.
         jumps: Whether the activation is a modReLU with a positive bias.
+        state_units: In an integer file, what `run_loop` divides the state by, and else `None`. One scale
+            serves all units there, and an averager with a large gain would leave the others few levels.
     """
 
     def __init__(self, cell: OrthogonalCell, quantize: str | None) -> None:
         self.matrix = np.array(cell.recurrent_matrix())
         self.jumps = False
+        self.state_units: np.ndarray | None = None
         weights = cell.prepare()
         # A subclass's step may use the record in any way, so it gets it as it is.
         if is_method(cell.step, cell, OrthogonalCell.step):
+            if quantize == "int8" and cell.forgetting and is_method(cell.prepare, cell, OrthogonalCell.prepare):
+                self.state_units = np.maximum(cell.forgetting.gains(), 1)
+                self.state_units[: cell.forgetting.sources] = 1
             if is_method(weights.activate, cell, OrthogonalCell.activate):
                 if cell.activation is modrelu and weights.bias is not None:
-                    weights = weights._replace(bias=np.array(weights.bias), activate=_modrelu_without_sign)
-                    self.jumps = bool(np.max(weights.bias) > 0)
+                    bias = np.array(weights.bias)
+                    weights = weights._replace(bias=bias, activate=_modrelu_without_sign)
+                    self.jumps = bool(bias.max() > 0)
                 elif type(cell.activation) is PartialReLU6:
                     weights = _with_partial_relu6(weights, cell.activation)
             if quantize:
@@ -117,6 +124,10 @@ def run_loop(
     batch, from_zero = x.shape[0] or tf.shape(x)[0], initial is None
     if from_zero:
         initial = tf.zeros((batch, cell.units), x.dtype)
+    weights, units = (frozen.weights, frozen.state_units) if frozen else (None, None)
+    if weights and units is not None:
+        weights = weights._replace(inflow=np.asarray(weights.inflow) / units)
+        initial = initial if from_zero else keras.tree.map_structure(lambda state: state * (1 / units), initial)
     sequences = [x] if mask is None else [x, tf.cast(tf.squeeze(mask, 2) if mask.shape.rank == 3 else mask, tf.bool)]
     if options.go_backwards:
         sequences = [tf.reverse(s, [1]) for s in sequences]
@@ -124,14 +135,14 @@ def run_loop(
     count = len(state)
 
     def advance(x_t: Any, old: list[Any]) -> tuple[Any, list[Any]]:
-        if frozen:
-            h = cell.step(frozen.weights, x_t, old[0])
+        if weights:
+            h = cell.step(weights, x_t, old[0])
             return h, [h]
         output, new = cell(x_t, keras.tree.pack_sequence_as(initial, old[:count]), training=False)
         return output, keras.tree.flatten(new)
 
-    if frozen:
-        sequences[0] = tf.matmul(sequences[0], frozen.weights.kernel)
+    if weights:
+        sequences[0] = tf.matmul(sequences[0], weights.kernel)
     # The output is usually one of the states. Where it is not, or a mask parts them, it is one more.
     output, new = advance(sequences[0][:, 0], state)
     place = next((i for i, s in enumerate(new) if s is output), count)
@@ -150,4 +161,5 @@ def run_loop(
         return new[place], new
 
     outputs, state = loop(step, sequences, state, options.return_sequences)
-    return outputs if options.return_sequences else state[place], keras.tree.pack_sequence_as(initial, state[:count])
+    result = outputs if options.return_sequences else state[place], keras.tree.pack_sequence_as(initial, state[:count])
+    return result if units is None else keras.tree.map_structure(lambda tensor: tensor * units, result)
