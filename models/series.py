@@ -69,19 +69,20 @@ def score(outputs, y):
 
 
 def score_stream(model, task, quantize):
-    """The accuracy at each window's end, of a streaming TFLite file that is never reset."""
+    """The accuracy at each window's end of a streaming TFLite file that is never reset, and the export's error."""
     calibration = np.random.default_rng(0).permutation(task.train.x)
     with tempfile.TemporaryDirectory() as folder:
-        report = ko.export.to_tflite(model, Path(folder, "step.tflite"), True, quantize, calibration)
+        report = ko.export.to_tflite(model, Path(folder, "step.tflite"), True, quantize, calibration, tolerance=np.inf)
         outputs = ko.export.StreamingRunner(report.path).run(task.stream.x[None])[0]
-    return score(outputs[task.stream.window_ends], task.stream.y)
+    name = quantize or "float"
+    return {name: score(outputs[task.stream.window_ends], task.stream.y), f"{name} error": report.error}
 
 
 def measure(contender, task, epochs, seed):
     model = train(contender, task.train, epochs, seed)
     found = {"score": score(model.predict(task.scored.x, 128, verbose=0), task.scored.y)}
     if task.stream and contender in DEFAULT_CELLS:
-        found |= {"float": score_stream(model, task, None), "int8": score_stream(model, task, "int8")}
+        found |= score_stream(model, task, None) | score_stream(model, task, "int8")
     return found | {"parameters": trained_parameters(model)}
 
 
@@ -124,9 +125,10 @@ def print_accuracies(tasks, results, contenders):
 def print_streams(results):
     streamed = {contender: runs for (_, contender), runs in results.items() if "float" in runs[0]}
     if streamed:
-        print_header("MotionSense, %", "windows", "one stream, float", "one stream, int8")
+        print_header("MotionSense, %", "windows", "one stream, float", "one stream, int8", "int8 export's error")
         for contender, runs in streamed.items():
-            print_row(contender, *(summary(runs, key) for key in ("score", "float", "int8")))
+            accuracies = (summary(runs, key) for key in ("score", "float", "int8"))
+            print_row(contender, *accuracies, summary(runs, "int8 error", 3))
         print()
 
 

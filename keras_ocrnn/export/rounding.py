@@ -3,8 +3,9 @@
 Two things keep it small. W starts block-diagonal and its 2 x 2 blocks stay far larger than its
 other entries, so they are taken out and applied at higher precision, which leaves a much finer
 grid for the rest. Then the rest is rounded with W's eigenbasis in mind: entry (i, j) of the error
-feeds mode i into mode j at every step, and those contributions cancel after about 1 / |λᵢ − λⱼ|
-steps. Only the few entries near the diagonal add up, and n² choices of rounding can zero them.
+feeds mode i into mode j at every step, and those contributions cancel or fade after about
+1 / |1 − λᵢ conj(λⱼ)| steps.
+Only the few entries near the diagonal add up, and n² choices of rounding can zero them.
 """
 
 import numpy as np
@@ -32,7 +33,8 @@ def to_int8_grid(rest: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     step = np.maximum(np.abs(rest).max(axis=0), 1e-12) / 127
     eigenvalues, modes = np.linalg.eig(matrix.astype(np.float64))
     modes = np.linalg.qr(modes)[0].astype(np.complex64)  # Equal eigenvalues need not get orthogonal vectors.
-    weight = (1 / (np.abs(eigenvalues[:, None] - eigenvalues) ** 2 + (2 / _HORIZON) ** 2)).astype(np.float32)
+    distance = np.abs(1 - eigenvalues[:, None] * eigenvalues.conj())
+    weight = (1 / (distance**2 + (2 / _HORIZON) ** 2)).astype(np.float32)
     share = np.abs(modes) ** 2
     curvature = share @ weight @ share.T
 
