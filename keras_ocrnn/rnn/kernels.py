@@ -135,7 +135,7 @@ def _target_between(previous: _Lanes, h: _Lanes, per_unit: np.ndarray, j: int) -
     # With a target of zero, h is the rounded product itself. A fused multiply and subtract would not give zero.
     target = if_less(kept, h, target, if_less(h, kept, target, 0.0))
     at_ceiling = kept + ceiling * load(at(per_unit, INFLOW, j), LANES)
-    return if_less(h + magnitude(h) * _ROUNDING, at_ceiling, target, ceiling)
+    return if_less(h + (magnitude(h) + magnitude(kept)) * _ROUNDING, at_ceiling, target, ceiling)
 
 
 @inline
