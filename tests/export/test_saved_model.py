@@ -44,7 +44,7 @@ print(json.dumps(results))
 
 
 def test_w_is_stored_once_and_nothing_of_training(tmp_path):
-    model = sequential(rnn(units=300), layers.Dense(2))
+    model = sequential(rnn(units=300, memory="lossless"), layers.Dense(2))
     model.compile("adam", "mse")
     model.fit(floats(4, 5), np.zeros((4, 2)), verbose=0)
     assert 1 < ko.export.to_saved_model(model, tmp_path, streaming=True).size / (300 * 300 * 4) < 1.25
