@@ -1,9 +1,17 @@
-"""Checks of the cells' arguments."""
+"""The cells' arguments: their checks, and what `"auto"` stands for."""
 
 import dataclasses
 import numbers
 from collections.abc import Callable
 from typing import Literal, TypeAlias
+
+import keras
+
+from keras_ocrnn.orthogonal.initializers import BlockDiagonal
+from keras_ocrnn.rnn import activations
+from keras_ocrnn.rnn.activations import Activation, NonPositive, PartialReLU6, modrelu
+from keras_ocrnn.rnn.forgetting import Forgetting
+from keras_ocrnn.rnn.roles import RoleInitializer
 
 MAX_UNITS = 8192
 DEFAULT_MEMORY = 2000
@@ -17,11 +25,29 @@ Identifier: TypeAlias = str | dict[str, object] | Callable[..., object] | None
 
 @dataclasses.dataclass
 class DependentArguments:
-    """The arguments whose `"auto"` depends on `memory`, as they were given."""
+    """The arguments whose `"auto"` depends on `memory`, as they were given. A lossless cell has no `forgetting`."""
 
     activation: Identifier
     recurrent_initializer: Identifier
     bias_constraint: Identifier
+
+    def activation_for(self, forgetting: Forgetting | None) -> Activation:
+        if self.activation != "auto":
+            return activations.get(self.activation)
+        return PartialReLU6(len(forgetting.roles), forgetting.linear_units) if forgetting else modrelu
+
+    def initializer_for(self, forgetting: Forgetting | None, retraction: str, update: str) -> keras.Initializer:
+        if self.recurrent_initializer == "auto" and forgetting:
+            return RoleInitializer(retraction)
+        if self.recurrent_initializer in ("auto", "block_diagonal"):
+            # The coordinate rule needs ‖Ω‖ ≤ 1, which eq. 2.26 gives.
+            return BlockDiagonal(retraction if update == "exact" else "cayley")
+        return keras.initializers.get(self.recurrent_initializer)
+
+    def bias_constraint_for(self, activation: Activation) -> keras.constraints.Constraint | None:
+        if self.bias_constraint != "auto":
+            return keras.constraints.get(self.bias_constraint)
+        return NonPositive() if activation is modrelu else None
 
 
 def _is_between(value: object, kind: type, low: float, high: float) -> bool:

@@ -14,12 +14,11 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras_ocrnn.native.tensor import Shape, Tensor
 from keras_ocrnn.orthogonal import orthogonality_error
 from keras_ocrnn.orthogonal.coordinate import CoordinateRule
-from keras_ocrnn.orthogonal.initializers import BlockDiagonal
 from keras_ocrnn.orthogonal.parametrization import RADIANS_PER_UNIT, Parametrization, read
 from keras_ocrnn.orthogonal.retractions import RETRACTIONS
 from keras_ocrnn.rnn import activations, arguments, keras_loop, roles, stored
 from keras_ocrnn.rnn import sequences as runner
-from keras_ocrnn.rnn.activations import NonPositive, PartialReLU6, modrelu
+from keras_ocrnn.rnn.activations import modrelu
 from keras_ocrnn.rnn.arguments import Identifier, Memory
 from keras_ocrnn.rnn.forgetting import Forgetting
 from keras_ocrnn.rnn.stateful import CarriesState
@@ -151,23 +150,9 @@ class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
         if self.negative_ones is None and not self.forgetting:
             self.negative_ones = self.units // 4 * 2
 
-        if self._given.activation != "auto":
-            self.activation = activations.get(self._given.activation)
-        else:
-            self.activation = PartialReLU6(self.units, self.forgetting.linear_units) if self.forgetting else modrelu
-
-        initializer = self._given.recurrent_initializer
-        if initializer == "auto" and self.forgetting:
-            initializer = roles.RoleInitializer(self.retraction)
-        elif initializer in ("auto", "block_diagonal"):
-            # The coordinate rule needs ‖Ω‖ ≤ 1, which eq. 2.26 gives.
-            initializer = BlockDiagonal(self.retraction if self.update == "exact" else "cayley")
-        self.recurrent_initializer = initializers.get(initializer)
-
-        if self._given.bias_constraint != "auto":
-            self.bias_constraint = constraints.get(self._given.bias_constraint)
-        else:
-            self.bias_constraint = NonPositive() if self.activation is modrelu else None
+        self.activation = self._given.activation_for(self.forgetting)
+        self.recurrent_initializer = self._given.initializer_for(self.forgetting, self.retraction, self.update)
+        self.bias_constraint = self._given.bias_constraint_for(self.activation)
 
     @property
     def recurrence_dtype(self) -> str:

@@ -61,7 +61,7 @@ def build_model(
     if level:
         x = layers.Concatenate()([x, layers.RNN(RelativeLevel(), return_sequences=True)(codes[1])])
     x = layers.Conv1D(48, 5, padding="causal" if causal else "same", activation="gelu")(x)
-    x, recurrence = layers.Dropout(_DROPOUT)(x), recurrent_layer(cell, units, lstm_units, fading=causal or not features)
+    x, recurrence = layers.Dropout(_DROPOUT)(x), recurrent_layer(cell, units, lstm_units)
     x = layers.Concatenate()([(recurrence if causal else layers.Bidirectional(recurrence))(x), x])
     x = layers.Dense(len(STAGES), "softmax")(layers.Dense(48, "gelu")(layers.Dropout(_DROPOUT)(x)))
     context = keras.Model(codes, x, name="context")

@@ -96,7 +96,7 @@ class Stager(Stored):
             keras.tree.flatten(encoder(x[None, i : i + _EPOCHS_AT_ONCE])) for i in range(0, len(x), _EPOCHS_AT_ONCE)
         ]
         codes = [np.concatenate(pieces, 1)[0] for pieces in zip(*parts, strict=True)]
-        # A bidirectional model of features is scored in overlapping windows, since its state does not fade.
+        # A bidirectional model of features is scored in overlapping windows: in format 1 its state does not fade.
         length = min(len(x), _WINDOW if self.scaling and not self.causal else len(x))
         starts = np.unique([*range(0, len(x) - length, _WINDOW // 4), len(x) - length])
         rows, found = starts[:, None] + np.arange(length), np.zeros((len(x), len(STAGES)))
