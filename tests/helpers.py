@@ -78,18 +78,28 @@ def thesis_step(w, kernel, bias):
     return lambda x, h: modrelu(x @ kernel + h @ w, bias)
 
 
+def by_role(n, keeper, resonator, rectifier, averager, smoother):
+    """A number for each of n units, laid out as docs/maths.md gives it."""
+    p = n // 2
+    counts = [p // 4 * 2, (p + 1) // 4 * 2, 0, (p + 2) // 4 * 2 + (n % 2 if p else 0), p // 8 * 2]
+    counts[2] = n - sum(counts)
+    return np.repeat([keeper, resonator, rectifier, averager, smoother], counts)
+
+
 def forgetting_step(w, kernel, bias, time_constants, gains):
     """The default step, as docs/maths.md gives it."""
-    n, planes = len(w), len(w) // 2
-    linear = np.arange(n) < 2 * (planes // 4 + round(planes * 3 / 16))
-    averager = np.arange(n) >= max(2 * (planes - planes * 3 // 8), 1)
-    retention = np.exp(-1 / time_constants)
+    n, retention = len(w), np.exp(-1 / time_constants)
+    role = by_role(n, "keeper", "resonator", "rectifier", "averager", "smoother")
 
     def step(x, h):
-        driven = np.where(averager, 2, gains) * (x @ kernel + bias)
-        z = driven + np.where(averager, 0, retention * h) @ w * np.where(averager, 30, 1)
-        target = np.where(linear, z, np.clip(z, 0, 6))
-        return np.where(averager, retention * h + (1 - retention) * gains * target, target)
+        u, s = x @ kernel + bias, (by_role(n, 1, 1, 1, 0, 0) * retention * h) @ w
+        z = gains * u + s
+        rules = {
+            "rectifier": (3 * z + np.clip(z, 0, 6)) / 4,
+            "averager": retention * h + (1 - retention) * gains * np.clip(u + 15 * s, 0, 6),
+            "smoother": retention * h + (1 - retention) * gains * (u + s),
+        }
+        return np.select([role == name for name in rules], list(rules.values()), z)
 
     return step
 

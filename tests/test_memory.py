@@ -10,6 +10,7 @@ from helpers import (
     array,
     assert_close,
     base_of,
+    by_role,
     cell_of,
     finite_differences,
     forgetting_step,
@@ -79,10 +80,10 @@ def test_whatever_the_weights_a_difference_fades_within_memory(units, kind, memo
     assert array(layer.cell.time_constants()).max() <= memory * (1 + 1e-6)
     steps, initial = np.arange(1, 301), rng.normal(size=(1, units)).astype("float32")
     trace = array(layer(np.zeros((1, 300, 2), "float32"), initial_state=initial))[0]
-    # Zero is the state that this input leaves alone. The averagers add up what the others give them at each step.
+    # Zero is the state that this input leaves alone. Averagers and smoothers add up what the others give them.
     sources, envelope = layer.cell.prepare().matrix.shape[0], np.linalg.norm(initial) * np.exp(-steps / memory)
     assert (np.linalg.norm(trace[:, :sources], axis=1) <= 1.001 * envelope + 1e-30).all()
-    reach = 30 * array(layer.cell.forgetting.gains()).max()
+    reach = 15 * array(layer.cell.forgetting.gains()).max()
     assert (np.linalg.norm(trace[:, sources:], axis=1) <= (1 + reach * steps) * envelope + 1e-30).all()
 
 
@@ -113,26 +114,27 @@ def test_recurrent_dropout_does_not_make_the_state_grow(kind, spelling, rng):
 
 @every_kind_and_spelling
 def test_gradients_match_finite_differences(kind, spelling, path, rng):
-    layer, memory = make(spelling, 9, kind, return_sequences=True, memory=50), 50
-    x, upstream = rng.normal(0, 3, (3, 7, 2)).astype("float32"), rng.normal(size=(3, 7, 9)).astype("float32")
+    n, memory = 17, 50  # The fewest units that have every role and one without a partner.
+    layer = make(spelling, n, kind, return_sequences=True, memory=memory)
+    x, upstream = rng.normal(0, 9, (3, 7, 2)).astype("float32"), rng.normal(size=(3, 7, n)).astype("float32")
     layer.build(x.shape)
     cell = cell_of(layer)
     first_logits = scipy.special.logit(np.exp(1 / memory - 1 / array(cell.time_constants())))
-    time_speeds, gain_speeds = np.array([3, 3, 5, 5, 5, 5, 2.5, 2.5, 2.5]), np.array([15, 15, 3, 3, 3, 3, 10, 10, 10])
+    time_speeds, gain_speeds = by_role(n, 3, 6, 6, 1.5, 1), by_role(n, 25, 3, 3, 8, 1)
     first_gains = array(cell.forgetting.gains())
     for weight in cell.trainable_weights:
         weight.assign_add(rng.normal(0, 0.03, weight.shape))
-    cell.recurrent_kernel.assign(rng.normal(0, 0.03, 36))
+    cell.recurrent_kernel.assign(rng.normal(0, 0.03, cell.recurrent_kernel.shape))
 
     def loss(x, h, kernel, stored, bias, time_shift, gain_shift):
-        upper = np.zeros((9, 9))
-        upper[np.triu_indices(9, 1)] = stored * cell.parametrization.scale
+        upper = np.zeros((n, n))
+        upper[np.triu_indices(n, 1)] = stored * cell.parametrization.scale
         time_constants = 1 / (1 / memory - scipy.special.log_expit(first_logits + time_speeds * time_shift))
-        gains = 1000 * first_gains * scipy.special.expit(gain_speeds * gain_shift - np.log(999))
+        gains = 10_000 * first_gains * scipy.special.expit(gain_speeds * gain_shift - np.log(9999))
         step = forgetting_step(rotation(kind, upper - upper.T) @ base_of(cell), kernel, bias, time_constants, gains)
         return np.sum(reference(cell, x, h, step=step)[0] * upstream)
 
-    initial = rng.normal(size=(3, 9)).astype("float32")
+    initial = rng.normal(0, 6, (3, n)).astype("float32")
     point = [array(value) for value in (x, initial, *cell.trainable_weights)]
     for i, found in enumerate(gradients(layer, lambda f, x, h: ops.sum(f(x, initial_state=h) * upstream), x, initial)):
         assert_close(found, finite_differences(lambda v, i=i: loss(*point[:i], v, *point[i + 1 :]), point[i]), 2e-4)

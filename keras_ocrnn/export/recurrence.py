@@ -10,8 +10,10 @@ import tensorflow as tf
 from keras_ocrnn.export import rounding
 from keras_ocrnn.export.loops import Loop
 from keras_ocrnn.native.tensor import Tensor
-from keras_ocrnn.rnn.activations import PartialReLU6, modrelu
+from keras_ocrnn.rnn.activations import LeakyReLU6, modrelu
 from keras_ocrnn.rnn.cell import OrthogonalCell
+from keras_ocrnn.rnn.forgetting import Forgetting
+from keras_ocrnn.rnn.roles import Role
 from keras_ocrnn.rnn.sequences import Options
 from keras_ocrnn.rnn.step import StepWeights, is_method
 from keras_ocrnn.rnn.traversal import find_cells
@@ -48,28 +50,25 @@ def _modrelu_without_sign(z: Tensor, bias: Tensor) -> Tensor:
     return h + (tf.cast(z > 0, z.dtype) - tf.cast(z < 0, z.dtype)) * jump if jump.any() else h
 
 
-def _partial_relu6_without_select(is_linear: np.ndarray, ceilings: np.ndarray, z: Tensor, bias: Tensor) -> Tensor:
-    """SELECT has no integer kernel on TFLite Micro, and these have."""
+def _leaky_relu(leaks: np.ndarray, bends: np.ndarray, z: Tensor, bias: Tensor) -> Tensor:
+    """`LeakyReLU6`, with a bend of its own for each unit."""
     z = z if bias is None else z + bias
-    return z * is_linear.astype("float32") + tf.minimum(tf.nn.relu(z), np.where(is_linear, 0, ceilings))
+    return z * leaks + tf.minimum(tf.nn.relu(z), bends) * (1 - leaks)
 
 
-def _with_partial_relu6(weights: StepWeights, activation: PartialReLU6) -> StepWeights:
+def _with_scaled_averagers(weights: StepWeights, activation: LeakyReLU6, forgetting: Forgetting) -> StepWeights:
     """The same step, with the averagers' sums scaled down before the activation and up after it.
 
     In an integer file one scale serves all units, and those sums would leave the keepers only a few levels.
     """
-    scales = np.ones(len(activation.is_linear), "float32")
-    if weights.inflow is not None:
-        scales[weights.matrix.shape[0] :] = _AVERAGER_SCALE
-        weights = weights._replace(
-            kernel=weights.kernel * scales,
-            matrix=weights.matrix * scales,
-            bias=None if weights.bias is None else weights.bias * scales,
-            inflow=weights.inflow / scales,
-        )
-    ceilings = activation.CEILING * scales
-    return weights._replace(activate=functools.partial(_partial_relu6_without_select, activation.is_linear, ceilings))
+    scales = np.where(forgetting.roles == Role.AVERAGER, _AVERAGER_SCALE, 1).astype("float32")
+    return weights._replace(
+        kernel=weights.kernel * scales,
+        matrix=weights.matrix * scales,
+        bias=None if weights.bias is None else weights.bias * scales,
+        inflow=weights.inflow / scales,
+        activate=functools.partial(_leaky_relu, activation.leaks.astype("float32"), activation.BEND * scales),
+    )
 
 
 class FrozenCell:
@@ -98,8 +97,8 @@ class FrozenCell:
                     bias = np.array(weights.bias)
                     weights = weights._replace(bias=bias, activate=_modrelu_without_sign)
                     self.jumps = bool(bias.max() > 0)
-                elif type(cell.activation) is PartialReLU6:
-                    weights = _with_partial_relu6(weights, cell.activation)
+                elif type(cell.activation) is LeakyReLU6 and cell.forgetting and weights.inflow is not None:
+                    weights = _with_scaled_averagers(weights, cell.activation, cell.forgetting)
             if quantize:
                 weights = weights._replace(matrix=_SplitMatrix(np.array(weights.matrix), quantize != "float16"))
         self.weights = weights

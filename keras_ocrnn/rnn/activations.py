@@ -30,19 +30,20 @@ def fading_relu(z: Tensor) -> Tensor:
     return FADE * ops.relu(z)
 
 
-class PartialReLU6:
-    """ReLU, cut off at 6, for all but the first `linear_units` of `units`.
+class LeakyReLU6:
+    """`leak * z + (1 - leak) * relu6(z)`, with a leak from 0 to 1 for each unit.
 
-    The cut keeps a signal that is louder than any in training from outweighing all others.
+    The bend at 6 keeps a signal that is louder than any in training from outweighing all others.
     """
 
-    CEILING = 6.0
+    BEND = 6.0
 
-    def __init__(self, units: int, linear_units: int) -> None:
-        self.is_linear = np.arange(units) < linear_units
+    def __init__(self, leaks: np.ndarray) -> None:
+        self.leaks = leaks
 
     def __call__(self, z: Tensor) -> Tensor:
-        return ops.where(self.is_linear, z, ops.relu6(z))
+        leaks = ops.convert_to_tensor(self.leaks, keras.backend.standardize_dtype(z.dtype))
+        return leaks * z + (1 - leaks) * ops.relu6(z)
 
 
 @keras.saving.register_keras_serializable(package="keras_ocrnn")
@@ -65,6 +66,6 @@ def get(identifier: object) -> Activation:
 
 def serialize(activation: Activation) -> object:
     """The form that a cell's config holds."""
-    if isinstance(activation, PartialReLU6):
+    if isinstance(activation, LeakyReLU6):
         return "auto"
     return "modrelu" if activation is modrelu else keras.activations.serialize(activation)

@@ -9,7 +9,7 @@ import keras
 
 from keras_ocrnn.orthogonal.initializers import BlockDiagonal
 from keras_ocrnn.rnn import activations
-from keras_ocrnn.rnn.activations import Activation, NonPositive, PartialReLU6, modrelu
+from keras_ocrnn.rnn.activations import Activation, LeakyReLU6, NonPositive, modrelu
 from keras_ocrnn.rnn.forgetting import Forgetting
 from keras_ocrnn.rnn.roles import RoleInitializer
 
@@ -34,7 +34,7 @@ class DependentArguments:
     def activation_for(self, forgetting: Forgetting | None) -> Activation:
         if self.activation != "auto":
             return activations.get(self.activation)
-        return PartialReLU6(len(forgetting.roles), forgetting.linear_units) if forgetting else modrelu
+        return LeakyReLU6(forgetting.leaks) if forgetting else modrelu
 
     def initializer_for(self, forgetting: Forgetting | None, retraction: str, update: str) -> keras.Initializer:
         if self.recurrent_initializer == "auto" and forgetting:

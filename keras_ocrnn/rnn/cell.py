@@ -40,7 +40,7 @@ class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
 
     Args:
         units: Positive integer, the size of the state.
-        activation: `"auto"` is ReLU for some units and linear for the others, or modReLU in a
+        activation: `"auto"` suits each unit's role, from ReLU6 to linear, and is modReLU in a
             lossless cell. `"modrelu"`, `"fading_relu"` or any Keras activation applies to all units.
         use_bias: Whether the cell has a bias. modReLU without one is the identity.
         kernel_initializer: Initializer for the input `kernel`.

@@ -11,21 +11,10 @@ from keras import ops
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.orthogonal.parametrization import AddWeight, read
 from keras_ocrnn.rnn import roles
-from keras_ocrnn.rnn.roles import Role
 from keras_ocrnn.rnn.step import StepWeights
 
-# Saved weights depend on these numbers. An optimiser moves every weight by about its learning rate, so
-# the speeds say how many e-folds a stored unit is. Keepers and averagers start quiet, and grow fast
-# where they help. Averagers that lengthen as fast as the others learn the training set by heart.
-_TIME_SPEEDS = {Role.KEEPER: 3.0, Role.RESONATOR: 5.0, Role.RECTIFIER: 5.0, Role.AVERAGER: 2.5}
-_GAIN_SPEEDS = {Role.KEEPER: 15.0, Role.RESONATOR: 3.0, Role.RECTIFIER: 3.0, Role.AVERAGER: 10.0}
-# For a unit that feeds back, these multiply the gain at which white noise leaves it as large as its input.
-_FIRST_GAINS = {Role.KEEPER: 0.3, Role.RESONATOR: 0.5, Role.RECTIFIER: 0.5, Role.AVERAGER: 0.05}
-# How many times its first value a gain can reach.
-_GAIN_REACH = 1000.0
-# An averager's fixed factors before the activation. W joins it only weakly to the other units.
-_AVERAGER_STATE_GAIN = 30.0
-_AVERAGER_INPUT_GAIN = 2.0
+# How many times its first value a gain can reach. Saved weights depend on this number.
+_GAIN_REACH = 10_000.0
 
 
 class Shifts(NamedTuple):
@@ -43,7 +32,7 @@ class Forgetting:
     """Turns the thesis's step into one that forgets.
 
     Each unit keeps `retention = exp(-1 / time constant)` of the past at each step. A unit that feeds
-    back is multiplied by it before W, and an averager smooths with it. No weights give a retention
+    back is multiplied by it before W, and any other smooths with it. No weights give a retention
     above `exp(-1 / memory)`, and W and the activation enlarge nothing, so the state is bounded.
 
     Args:
@@ -53,6 +42,7 @@ class Forgetting:
 
     Attributes:
         sources: How many units, from the first, feed back.
+        leaks: `(units,)`, the slopes of the default activation outside 0 to 6.
         time_shift: `(units,)`, the learned change of each time constant's logarithm, over its speed.
         gain_shift: `(units,)`, the same for each gain.
     """
@@ -60,26 +50,20 @@ class Forgetting:
     def __init__(self, units: int, memory: float, dtype: str) -> None:
         self.dtype = dtype
         self.roles = roles.assign_roles(units)
-        averages = self.roles == Role.AVERAGER
-        self.sources = int(np.count_nonzero(~averages))
-        self._averages = averages.astype(dtype)
-        self._feeds_back = 1 - self._averages
-        self._state_gains = np.where(averages, _AVERAGER_STATE_GAIN, 1).astype(dtype)
+        feeds_back = roles.feeds_back(self.roles)
+        self.sources = int(np.count_nonzero(feeds_back))
+        self.leaks = roles.per_unit(self.roles, lambda role: role.leak)
+        self._state_gains = roles.per_unit(self.roles, lambda role: role.state_gain).astype(dtype)
+        self._feeds_back = feeds_back.astype(dtype)
+        self._smooths = 1 - self._feeds_back
         self._ceiling = math.exp(-1 / memory)
         below_ceiling = np.exp(-1 / roles.initial_time_constants(self.roles, memory))
         self._first_logits = scipy.special.logit(below_ceiling).astype(dtype)
-        noise_gains = np.where(averages, 1, np.sqrt(1 - (self._ceiling * below_ceiling) ** 2))
-        self._largest_gains = (self._by_role(_FIRST_GAINS) * noise_gains * _GAIN_REACH).astype(dtype)
-        self._time_speeds = self._by_role(_TIME_SPEEDS)
-        self._gain_speeds = self._by_role(_GAIN_SPEEDS)
-
-    def _by_role(self, values: dict[Role, float]) -> np.ndarray:
-        return np.array([values[role] for role in Role], self.dtype)[self.roles]
-
-    @property
-    def linear_units(self) -> int:
-        """How many units, from the first, the default activation leaves alone."""
-        return int(np.count_nonzero(self.roles <= Role.RESONATOR))
+        noise_gains = np.where(feeds_back, np.sqrt(1 - (self._ceiling * below_ceiling) ** 2), 1)
+        first_gains = roles.per_unit(self.roles, lambda role: role.first_gain) * noise_gains
+        self._largest_gains = (first_gains * _GAIN_REACH).astype(dtype)
+        self._time_speeds = roles.per_unit(self.roles, lambda role: role.time_speed).astype(dtype)
+        self._gain_speeds = roles.per_unit(self.roles, lambda role: role.gain_speed).astype(dtype)
 
     def add_weights(self, add_weight: AddWeight) -> None:
         """They start at zero, so weight decay pulls towards the first time constants and gains."""
@@ -110,11 +94,11 @@ class Forgetting:
         return 1 / (ops.softplus(-self._time_logits(self.shifts())) - math.log(self._ceiling))
 
     def gains(self) -> Tensor:
-        """`(units,)`: the factor on an averager's output, and on any other unit's input and bias."""
+        """`(units,)`: the factor on the input and bias of a unit that feeds back, and on any other's output."""
         return self._gains(self.shifts())
 
     def _input_gains(self, gains: Tensor) -> Tensor:
-        return gains * self._feeds_back + self._averages * _AVERAGER_INPUT_GAIN
+        return gains * self._feeds_back + self._smooths
 
     def apply(self, lossless: StepWeights, shifts: Shifts) -> StepWeights:
         """The record of the forgetting step from that of the thesis's, for tensors or NumPy arrays."""
@@ -124,8 +108,8 @@ class Forgetting:
             kernel=lossless.kernel * input_gains,
             matrix=retention[: self.sources, None] * lossless.matrix[: self.sources] * self._state_gains,
             bias=None if lossless.bias is None else lossless.bias * input_gains,
-            carry=retention * self._averages,
-            inflow=(1 - retention) * gains * self._averages + self._feeds_back,
+            carry=retention * self._smooths,
+            inflow=(1 - retention) * gains * self._smooths + self._feeds_back,
         )
 
     def gradients(self, lossless: StepWeights, shifts: Shifts, upstream: StepWeights) -> tuple[StepWeights, Shifts]:
@@ -136,7 +120,7 @@ class Forgetting:
         for_matrix = np.zeros_like(lossless.matrix)
         for_matrix[:sources] = retention[:sources, None] * for_product
 
-        # The averagers' part first, and then that of the units before them.
+        # The part of the units that smooth first, and then that of the units that feed back.
         for_retention = upstream.carry - upstream.inflow * gains
         for_gains = upstream.inflow * (1 - retention)
         for_retention[:sources] = np.einsum("ij,ij->i", for_product, lossless.matrix[:sources])
@@ -155,4 +139,4 @@ class Forgetting:
 
     def state_dropout_mask(self, scaled: Tensor) -> Tensor:
         """Zeros and ones, from a mask scaled by `1 / (1 - rate)`, under which kept units would grow at every step."""
-        return ops.cast(ops.logical_or(scaled > 0, self._averages > 0), self.dtype)
+        return ops.cast(ops.logical_or(scaled > 0, self._smooths > 0), self.dtype)

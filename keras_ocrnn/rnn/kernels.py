@@ -44,21 +44,21 @@ class Kind(enum.IntEnum):
 
     MODRELU = 0
     TANH = 1
-    TWO_SLOPES = 2  # One slope below zero and one from there to a ceiling: ReLU and its relatives, and the identity.
+    TWO_SLOPES = 2  # One slope from zero to a bend and another outside: ReLU and its relatives, and the identity.
 
 
 _MODRELU, _TANH = int(Kind.MODRELU), int(Kind.TANH)
 # The rows of `Problem.per_unit`.
-BIAS, SLOPE_BELOW, SLOPE_ABOVE, CEILING, CARRY, INFLOW, INVERSE_INFLOW = range(7)
+BIAS, SLOPE_OUTSIDE, SLOPE_INSIDE, BEND, CARRY, INFLOW, INVERSE_INFLOW = range(7)
 
 
 class KernelActivation(NamedTuple):
     """An activation as the kernels know it. A number may be one for each unit."""
 
     kind: Kind
-    slope_below: float | np.ndarray = 1.0
-    slope_above: float = 1.0
-    ceiling: float | np.ndarray = np.inf
+    slope_outside: float | np.ndarray = 1.0
+    slope_inside: float = 1.0  # It must be 1 if there is a bend.
+    bend: float = np.inf
 
 
 class Problem(NamedTuple):
@@ -105,13 +105,14 @@ def _activate(kind: int, z: _Lanes, per_unit: np.ndarray, j: int) -> _Lanes:
         odd = u * (((s * 36.0 + 6930.0) * s + 270270.0) * s + 2027025.0)
         even = (((s + 630.0) * s + 51975.0) * s + 945945.0) * s + 2027025.0
         return odd * even * 2.0 / (odd * odd + even * even)
-    target, ceiling = z * _slope(z, per_unit, j), load(at(per_unit, CEILING, j), LANES)
-    return if_less(ceiling, target, ceiling, target)
+    bend = load(at(per_unit, BEND, j), LANES)
+    inside = if_less(z, 0.0, 0.0, if_less(bend, z, bend, z))
+    return inside * load(at(per_unit, SLOPE_INSIDE, j), LANES) + (z - inside) * _slope_outside(per_unit, j)
 
 
 @inline
-def _slope(side: _Lanes, per_unit: np.ndarray, j: int) -> _Lanes:
-    return if_less(0.0, side, load(at(per_unit, SLOPE_ABOVE, j), LANES), load(at(per_unit, SLOPE_BELOW, j), LANES))
+def _slope_outside(per_unit: np.ndarray, j: int) -> _Lanes:
+    return load(at(per_unit, SLOPE_OUTSIDE, j), LANES)
 
 
 @inline
@@ -123,19 +124,20 @@ def _differentiate(kind: int, g: _Lanes, target: _Lanes, per_unit: np.ndarray, j
     if kind == _TANH:
         g = g * (1.0 - target * target)
     else:
-        g = if_less(target, load(at(per_unit, CEILING, j), LANES), g * _slope(target, per_unit, j), 0.0)
+        inside, outside = load(at(per_unit, SLOPE_INSIDE, j), LANES), _slope_outside(per_unit, j)
+        g = g * if_less(0.0, target, if_less(target, load(at(per_unit, BEND, j), LANES), inside, outside), outside)
     return g, g
 
 
 @inline
 def _target_between(previous: _Lanes, h: _Lanes, per_unit: np.ndarray, j: int) -> _Lanes:
-    """Undoes the smoothing. The slope jumps at zero and at the ceiling, so those two must come out exactly."""
-    kept, ceiling = previous * load(at(per_unit, CARRY, j), LANES), load(at(per_unit, CEILING, j), LANES)
+    """Undoes the smoothing. The slope jumps at zero and at the bend, so those two must come out exactly."""
+    kept, bend = previous * load(at(per_unit, CARRY, j), LANES), load(at(per_unit, BEND, j), LANES)
     target = (h - kept) * load(at(per_unit, INVERSE_INFLOW, j), LANES)
     # With a target of zero, h is the rounded product itself. A fused multiply and subtract would not give zero.
     target = if_less(kept, h, target, if_less(h, kept, target, 0.0))
-    at_ceiling = kept + ceiling * load(at(per_unit, INFLOW, j), LANES)
-    return if_less(h + (magnitude(h) + magnitude(kept)) * _ROUNDING, at_ceiling, target, ceiling)
+    at_bend = kept + bend * load(at(per_unit, INFLOW, j), LANES)
+    return if_less(magnitude(h - at_bend), (magnitude(h) + magnitude(kept)) * _ROUNDING, bend, target)
 
 
 @inline
@@ -363,9 +365,9 @@ def _backward(
 def per_unit_table(n: int, activation: KernelActivation, step: StepWeights) -> np.ndarray:
     """`Problem.per_unit`, for n units."""
     table = padded(7, n)
-    table[SLOPE_BELOW, :n] = activation.slope_below
-    table[SLOPE_ABOVE, :n] = activation.slope_above
-    table[CEILING, :n] = activation.ceiling
+    table[SLOPE_OUTSIDE, :n] = activation.slope_outside
+    table[SLOPE_INSIDE, :n] = activation.slope_inside
+    table[BEND, :n] = activation.bend
     if step.bias is not None:
         table[BIAS, :n] = step.bias
     if step.carry is not None:

@@ -11,7 +11,7 @@ from keras_ocrnn.native import bridge
 from keras_ocrnn.native.simd import LANES
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn import kernels
-from keras_ocrnn.rnn.activations import FADE, Activation, PartialReLU6, fading_relu, modrelu
+from keras_ocrnn.rnn.activations import FADE, Activation, LeakyReLU6, fading_relu, modrelu
 from keras_ocrnn.rnn.cell import OrthogonalCell
 from keras_ocrnn.rnn.kernels import KernelActivation, Kind
 from keras_ocrnn.rnn.sequences import Options, Outputs, Sequences, check_shapes, portable_scan
@@ -39,9 +39,8 @@ _KNOWN = (
 
 
 def _for_kernel(activation: Activation) -> KernelActivation | None:
-    if type(activation) is PartialReLU6:
-        ceiling = np.where(activation.is_linear, np.inf, activation.CEILING)
-        return KernelActivation(Kind.TWO_SLOPES, activation.is_linear, ceiling=ceiling)
+    if type(activation) is LeakyReLU6:
+        return KernelActivation(Kind.TWO_SLOPES, activation.leaks, bend=activation.BEND)
     return next((known for function, known in _KNOWN if function is activation), None)
 
 
