@@ -76,8 +76,10 @@ def rate(data):
         min(best_of(f, 5) for f in (lambda: a @ a, functools.partial(tf.matmul, *[tf.constant(a)] * 2))) / 2 / 3072**3
     )
     for units in 128, 256, 512:
-        runner = functools.partial(fit, compiled((None, 6), ko.OrRNN(units), Dense(1)), noise(96, 700, 6), noise(96, 1))
-        limit = 6 * 96 * 700 * units * (units + 6) * per_flop
+        layer = ko.OrRNN(units)
+        runner = functools.partial(fit, compiled((None, 6), layer, Dense(1)), noise(96, 700, 6), noise(96, 1))
+        fed_back = layer.cell.prepare().matrix.shape[0]
+        limit = 6 * 96 * 700 * units * (fed_back + 6) * per_flop
         yield (
             "`fit` step",
             f"96 x 700, {units} units",

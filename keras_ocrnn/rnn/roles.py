@@ -73,8 +73,8 @@ _SETTINGS = {
 }
 # In radians per step. Slower resonators would magnify a signal's level, which is often what differs in new data.
 _ANGLES = {Role.RESONATOR: Range(0.125, 3.1), Role.RECTIFIER: Range(0.125, 1.5)}
-# The planes that feed nothing back never use their own turn. Spread angles keep Ω's planes apart.
-_UNUSED_ANGLES = Range(0.01, 1.5)
+# The angles of the planes that feed nothing back only shape how W joins the other units to them.
+_OTHER_ANGLES = Range(0.01, 1.5)
 # The typical angle, times √units, by which W at first turns a quick unit towards one that feeds nothing back.
 _COUPLING = 0.2
 # Radians per stored unit of Ω. An error in a plane's angle adds up for as long as the plane remembers,
@@ -125,7 +125,7 @@ def _initial_angles(roles: np.ndarray) -> np.ndarray:
     keepers = np.count_nonzero(roles == Role.KEEPER) // 2
     by_plane = [(np.arange(keepers) + 0.5) * np.pi / max(keepers, 1)]
     by_plane += [_for_each_plane(roles == role, values) for role, values in _ANGLES.items()]
-    by_plane += [_for_each_plane(~feeds_back(roles), _UNUSED_ANGLES)]
+    by_plane += [_for_each_plane(~feeds_back(roles), _OTHER_ANGLES)]
     return np.repeat(np.concatenate(by_plane), 2)[: len(roles)]
 
 
