@@ -40,7 +40,8 @@ def scrambled(units, kind, memory, size, rng):
     layer = make("layer", units, kind, memory=memory, return_sequences=True)
     layer.build((None, None, 2))
     for weight in layer.trainable_weights:
-        weight.assign(rng.normal(0, 0.1 if weight.name == "gain_shift" else size, weight.shape))
+        weight.assign(rng.normal(0, size, weight.shape))
+    layer.cell.forgetting.shifts.assign([rng.normal(0, size, units), rng.normal(0, 0.1, units)])
     return layer
 
 
@@ -99,7 +100,7 @@ def test_a_constant_input_brings_any_weights_to_rest(kind, size, rng):
 @pytest.mark.parametrize("units", [16, 200, 600])
 def test_the_longest_memory_outweighs_the_rounding_of_w(kind, units, path, rng):
     cell = scrambled(units, kind, 100_000, 1, rng).cell
-    cell.forgetting.time_shift.assign(np.full(units, 100.0))
+    cell.forgetting.shifts.assign(np.full((2, units), 100.0))
     matrix = array(cell.prepare().matrix)
     assert np.abs(np.linalg.eigvals(matrix[:, : len(matrix)])).max() < 1
     assert np.linalg.norm(matrix[:, : len(matrix)], 2) < 1
@@ -126,7 +127,8 @@ def test_gradients_match_finite_differences(kind, spelling, path, rng):
         weight.assign_add(rng.normal(0, 0.03, weight.shape))
     cell.recurrent_kernel.assign(rng.normal(0, 0.03, cell.recurrent_kernel.shape))
 
-    def loss(x, h, kernel, stored, bias, time_shift, gain_shift):
+    def loss(x, h, kernel, stored, bias, shifts):
+        time_shift, gain_shift = shifts
         upper = np.zeros((n, n))
         upper[np.triu_indices(n, 1)] = stored * cell.parametrization.scale
         time_constants = 1 / (1 / memory - scipy.special.log_expit(first_logits + time_speeds * time_shift))

@@ -267,7 +267,7 @@ class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
             bias=None if self.bias is None else read(self.bias, dtype),
             activate=self.activate,
         )
-        return self.forgetting.apply(lossless, self.forgetting.shifts()) if self.forgetting else lossless
+        return self.forgetting.apply(lossless, self.forgetting.read_shifts()) if self.forgetting else lossless
 
     def step(self, weights: StepWeights, projected: Tensor, state: Tensor) -> Tensor:
         """The next state, from `projected = x @ weights.kernel` and the last state. Both are `(batch, units)`."""
@@ -364,9 +364,9 @@ class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
             'optimizer\'s state too, pass `memory="lossless"` where you make the layer.',
             stacklevel=2,
         )
-        for weight in self.forgetting.weights if self.forgetting else ():
+        if self.forgetting:
             # Deleting an attribute is the public way to take a weight from a layer.
-            self._dropped = weight
+            self._dropped = self.forgetting.shifts
             del self._dropped
         self._set_memory("lossless")
         self.parametrization.set_speed(RADIANS_PER_UNIT)

@@ -1,9 +1,7 @@
 """The time constants and gains of a cell with a finite `memory`."""
 
 import math
-from typing import NamedTuple
 
-import keras
 import numpy as np
 import scipy.special
 from keras import ops
@@ -15,13 +13,7 @@ from keras_ocrnn.rnn.step import StepWeights
 
 # How many times its first value a gain can reach. Saved weights depend on this number.
 _GAIN_REACH = 10_000.0
-
-
-class Shifts(NamedTuple):
-    """Values of `Forgetting.time_shift` and `gain_shift`, or gradients for them."""
-
-    time: Tensor
-    gain: Tensor
+_TIME, _GAIN = range(2)  # The rows of `Forgetting.shifts`.
 
 
 def _sigmoid(logits: Tensor) -> Tensor:
@@ -43,8 +35,8 @@ class Forgetting:
     Attributes:
         sources: How many units, from the first, feed back.
         leaks: `(units,)`, the slopes of the default activation outside 0 to 6.
-        time_shift: `(units,)`, the learned change of each time constant's logarithm, over its speed.
-        gain_shift: `(units,)`, the same for each gain.
+        shifts: `(2, units)`, the learned change of each time constant's logarithm and of each gain's, over
+            their speeds. They share a weight because each weight costs a small model a tenth of its training step.
     """
 
     def __init__(self, units: int, memory: float, dtype: str) -> None:
@@ -66,41 +58,36 @@ class Forgetting:
         self._gain_speeds = roles.per_unit(self.roles, lambda role: role.gain_speed).astype(dtype)
 
     def add_weights(self, add_weight: AddWeight) -> None:
-        """They start at zero, so weight decay pulls towards the first time constants and gains."""
-        shape = self.roles.shape
-        self.time_shift = add_weight("time_shift", shape, lambda: ops.zeros(shape))
-        self.gain_shift = add_weight("gain_shift", shape, lambda: ops.zeros(shape))
+        """The shifts start at zero, so weight decay pulls towards the first time constants and gains."""
+        shape = (2, len(self.roles))
+        self.shifts = add_weight("shifts", shape, lambda: ops.zeros(shape))
 
-    @property
-    def weights(self) -> tuple[keras.Variable, ...]:
-        return self.time_shift, self.gain_shift
+    def read_shifts(self) -> Tensor:
+        """The weight's value, in the type of the recurrence."""
+        return read(self.shifts, self.dtype)
 
-    def shifts(self) -> Shifts:
-        """The values of the two weights."""
-        return Shifts(read(self.time_shift, self.dtype), read(self.gain_shift, self.dtype))
+    def _time_logits(self, shifts: Tensor) -> Tensor:
+        return shifts[_TIME] * self._time_speeds + self._first_logits
 
-    def _time_logits(self, shifts: Shifts) -> Tensor:
-        return shifts.time * self._time_speeds + self._first_logits
-
-    def _retention(self, shifts: Shifts) -> Tensor:
+    def _retention(self, shifts: Tensor) -> Tensor:
         return _sigmoid(self._time_logits(shifts)) * self._ceiling
 
-    def _gains(self, shifts: Shifts) -> Tensor:
+    def _gains(self, shifts: Tensor) -> Tensor:
         """They grow exponentially, until they near their reach."""
-        return _sigmoid(shifts.gain * self._gain_speeds - math.log(_GAIN_REACH - 1)) * self._largest_gains
+        return _sigmoid(shifts[_GAIN] * self._gain_speeds - math.log(_GAIN_REACH - 1)) * self._largest_gains
 
     def time_constants(self) -> Tensor:
         """`-1 / log(retention)`, without the rounding of a number so near to 1."""
-        return 1 / (ops.softplus(-self._time_logits(self.shifts())) - math.log(self._ceiling))
+        return 1 / (ops.softplus(-self._time_logits(self.read_shifts())) - math.log(self._ceiling))
 
     def gains(self) -> Tensor:
         """`(units,)`: the factor on the input and bias of a unit that feeds back, and on any other's output."""
-        return self._gains(self.shifts())
+        return self._gains(self.read_shifts())
 
     def _input_gains(self, gains: Tensor) -> Tensor:
         return gains * self._feeds_back + self._smooths
 
-    def apply(self, lossless: StepWeights, shifts: Shifts) -> StepWeights:
+    def apply(self, lossless: StepWeights, shifts: Tensor) -> StepWeights:
         """The record of the forgetting step from that of the thesis's, for tensors or NumPy arrays."""
         retention, gains = self._retention(shifts), self._gains(shifts)
         input_gains = self._input_gains(gains)
@@ -112,7 +99,7 @@ class Forgetting:
             inflow=(1 - retention) * gains * self._smooths + self._feeds_back,
         )
 
-    def gradients(self, lossless: StepWeights, shifts: Shifts, upstream: StepWeights) -> tuple[StepWeights, Shifts]:
+    def gradients(self, lossless: StepWeights, shifts: Tensor, upstream: StepWeights) -> tuple[StepWeights, Tensor]:
         """The gradients for the arguments of `apply` from those for its result, in NumPy."""
         retention, gains, sources = self._retention(shifts), self._gains(shifts), self.sources
         input_gains = self._input_gains(gains)
@@ -127,15 +114,12 @@ class Forgetting:
         for_gains[:sources] = np.einsum("ij,ij->j", upstream.kernel, lossless.kernel)[:sources]
         if lossless.bias is not None:
             for_gains[:sources] += (upstream.bias * lossless.bias)[:sources]
-        return (
-            lossless._replace(
-                kernel=upstream.kernel * input_gains, matrix=for_matrix, bias=upstream.bias * input_gains
-            ),
-            Shifts(
-                time=for_retention * retention * (1 - retention / self._ceiling) * self._time_speeds,
-                gain=for_gains * gains * (1 - gains / self._largest_gains) * self._gain_speeds,
-            ),
+        for_time_shifts = for_retention * retention * (1 - retention / self._ceiling) * self._time_speeds
+        for_gain_shifts = for_gains * gains * (1 - gains / self._largest_gains) * self._gain_speeds
+        for_lossless = lossless._replace(
+            kernel=upstream.kernel * input_gains, matrix=for_matrix, bias=upstream.bias * input_gains
         )
+        return for_lossless, np.array([for_time_shifts, for_gain_shifts])
 
     def state_dropout_mask(self, scaled: Tensor) -> Tensor:
         """Zeros and ones, from a mask scaled by `1 / (1 - rate)`, under which kept units would grow at every step."""

@@ -13,7 +13,6 @@ import numpy as np
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.orthogonal.parametrization import Parametrization, read
 from keras_ocrnn.rnn.cell import OrthogonalCell
-from keras_ocrnn.rnn.forgetting import Shifts
 from keras_ocrnn.rnn.step import StepWeights, is_method
 
 _Values: TypeAlias = Sequence[Tensor]  # An absent one is `None`.
@@ -72,33 +71,31 @@ class Stored:
         self._parametrization = cell.parametrization
         self._retraction = cell.parametrization.tuned()
         self._forgetting = cell.forgetting
-        trained = cell.kernel, cell.recurrent_kernel, cell.bias
-        self.inputs: _Values = [
-            *(None if weight is None else read(weight, "float32") for weight in trained),
-            *(cell.forgetting.shifts() if cell.forgetting else ()),
-        ]
+        shifts = cell.forgetting.shifts if cell.forgetting else None
+        trained = cell.kernel, cell.recurrent_kernel, cell.bias, shifts
+        self.inputs: _Values = [None if weight is None else read(weight, "float32") for weight in trained]
         self.constants: _Values = [read(cell.base_point, "float32")]
         self.activate = cell.activate
         self.first_smoothed = cell.forgetting.sources if cell.forgetting else 0
 
     def portable(self, inputs: _Values, constants: _Values) -> StepWeights:
-        kernel, omega, bias, *shifts = inputs
+        kernel, omega, bias, shifts = inputs
         lossless = StepWeights(kernel, self._parametrization.portable_matrix(omega, *constants), bias, self.activate)
-        return self._forgetting.apply(lossless, Shifts(*shifts)) if self._forgetting else lossless
+        return self._forgetting.apply(lossless, shifts) if self._forgetting else lossless
 
     def in_numpy(self, inputs: _Values, constants: _Values) -> InNumPy:
-        kernel, omega, bias, *shifts = inputs
+        kernel, omega, bias, shifts = inputs
         (base,) = constants
         lossless = StepWeights(kernel, self._retraction.matrix(omega, base), bias, self.activate)
 
         def pull_back(upstream: StepWeights) -> _Values:
-            for_shifts: _Values = ()
+            for_shifts = None
             if self._forgetting:
-                upstream, for_shifts = self._forgetting.gradients(lossless, Shifts(*shifts), upstream)
+                upstream, for_shifts = self._forgetting.gradients(lossless, shifts, upstream)
             for_omega = self._retraction.gradient(omega, base, upstream.matrix)
-            return [upstream.kernel, for_omega, upstream.bias, *for_shifts]
+            return [upstream.kernel, for_omega, upstream.bias, for_shifts]
 
-        return InNumPy(self._forgetting.apply(lossless, Shifts(*shifts)) if self._forgetting else lossless, pull_back)
+        return InNumPy(self._forgetting.apply(lossless, shifts) if self._forgetting else lossless, pull_back)
 
 
 WeightSource: TypeAlias = Prepared | Stored

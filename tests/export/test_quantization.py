@@ -45,7 +45,7 @@ def test_long_memory_survives(memory, quantize, shrink, tolerance, streaming, fi
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_loud_averager_leaves_the_keepers_their_precision(streaming, file):
     model, x = sequential(ko.OrRNN(16), layers.Dense(4)), floats(16, 200)
-    model.layers[0].cell.forgetting.gain_shift.assign([0.0] * 13 + [1.0, 0.0, 0.0])
+    model.layers[0].cell.forgetting.shifts.assign([[0.0] * 16, [0.0] * 13 + [1.0, 0.0, 0.0]])
     model.layers[0].cell.bias.assign([0.0] * 13 + [6.0, 0.0, 0.0])
     model.layers[1].kernel.assign(np.eye(16, 4))
     assert ko.export.to_tflite(model, file, streaming, "int8", x, tolerance=1).error < 0.15
