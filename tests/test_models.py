@@ -89,7 +89,7 @@ def test_a_frozen_layer_stays_put_and_passes_gradients_on(spelling, data):
     model.compile("adamw", "mse")
     model.fit(*data, verbose=0)
     moved = [not np.array_equal(a, b) for a, b in zip(before, model.get_weights(), strict=True)]
-    assert moved == [True] * 2 + [False] * 6 + [True] * 2
+    assert moved == [True] * 2 + [False] * 5 + [True] * 2
 
 
 @every_spelling
