@@ -11,6 +11,10 @@ from keras_ocrnn.rnn.activations import NonPositive, fading_relu, modrelu
 from keras_ocrnn.rnn.cell import OrthogonalCell
 from keras_ocrnn.rnn.cells import OrRNNCell, PdRNNCell, ScoRNNCell
 from keras_ocrnn.rnn.layers import OrRNN, OrthogonalRNN, PdRNN, ScoRNN
+from keras_ocrnn.rnn.rotation.cell import RotationRNNCell
+from keras_ocrnn.rnn.rotation.layer import RotationRNN
+from keras_ocrnn.rnn.rotation.planes import LogSpaced
+from keras_ocrnn.rnn.rotation.stack import RotationStack
 from keras_ocrnn.rnn.step import StepWeights
 from keras_ocrnn.rnn.traversal import find_cells
 from keras_ocrnn.signals import amplitude  # noqa: F401 (registers the layers of stored sleep models)
@@ -26,6 +30,7 @@ __all__ = [
     "BlockDiagonal",
     "HOPEConv2D",
     "HOPEDense",
+    "LogSpaced",
     "NonPositive",
     "OCRNNModel",
     "OrRNN",
@@ -36,6 +41,9 @@ __all__ = [
     "PatchFeatures",
     "PdRNN",
     "PdRNNCell",
+    "RotationRNN",
+    "RotationRNNCell",
+    "RotationStack",
     "ScoRNN",
     "ScoRNNCell",
     "StepWeights",

@@ -18,12 +18,13 @@ _LOOP = ("return_sequences", "return_state", "go_backwards", "stateful", "unroll
 
 
 def make(spelling, units, kind="or", **kwargs):
+    layer, cell = (ko.RotationRNN, ko.RotationRNNCell) if kind == "rotation" else (LAYERS[kind], CELLS[kind])
     if spelling == "layer":
-        return LAYERS[kind](units, **kwargs)
+        return layer(units, **kwargs)
     if spelling == "bare":
-        return CELLS[kind](units, **kwargs)
+        return cell(units, **kwargs)
     loop = {name: kwargs.pop(name) for name in (*_LOOP, "activity_regularizer", "name") if name in kwargs}
-    return keras.layers.RNN(CELLS[kind](units, **kwargs), dtype=kwargs.get("dtype"), **loop)
+    return keras.layers.RNN(cell(units, **kwargs), dtype=kwargs.get("dtype"), **loop)
 
 
 def lively(units):
@@ -104,7 +105,29 @@ def forgetting_step(w, kernel, bias, time_constants, gains):
     return step
 
 
+def rotation_step(kernel, bias, time_constants, angles):
+    """The step of damped rotations in complex numbers, as docs/maths.md gives it."""
+    retention = np.exp(-1 / time_constants[::2])
+
+    def step(x, h):
+        h, u = (np.ascontiguousarray(part, "float64").view(complex) for part in (h, x @ kernel + bias))
+        return (retention * np.exp(1j * angles) * h + np.sqrt(1 - retention**2) * u).view(float)
+
+    return step
+
+
+def stirred(layer, size=0.1):
+    """The layer, with every trained weight moved off its first value."""
+    rng = np.random.default_rng(0)
+    for weight in layer.trainable_weights:
+        weight.assign(array(weight) + rng.normal(0, size, weight.shape))
+    return layer
+
+
 def step_of(cell):
+    if isinstance(cell, ko.RotationRNNCell):
+        bias = array(cell.bias) if cell.use_bias else 0
+        return rotation_step(array(cell.kernel), bias, array(cell.time_constants()), array(cell.angles()))
     weights = array(cell.recurrent_matrix()), array(cell.kernel), array(cell.bias)
     if cell.memory == "lossless":
         return thesis_step(*weights)

@@ -180,6 +180,17 @@ def magnitude(_: Any, value: Any) -> Any:
     return _VECTOR(_VECTOR), lambda context, builder, signature, args: call_llvm(builder, "fabs", VECTOR_IR, *args)
 
 
+@intrinsic
+def swap_pairs(_: Any, value: Any) -> Any:
+    """Lanes 0 and 1 change places, and so do 2 and 3, and the rest."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        partners = ir.Constant(_INDICES_IR, [lane ^ 1 for lane in range(LANES)])
+        return builder.shuffle_vector(args[0], args[0], partners)
+
+    return _VECTOR(_VECTOR), emit
+
+
 def _define_operator(function: Callable[..., Any], instruction: str) -> None:
     """Makes `function` work between two vectors, and between a vector and a number."""
 

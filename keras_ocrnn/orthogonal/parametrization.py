@@ -32,8 +32,12 @@ def read(weight: keras.Variable, dtype: str) -> Tensor:
     return ops.cast(ops.convert_to_tensor(weight), dtype)
 
 
+def mark_as_recurrent(weight: keras.Variable) -> None:
+    weight.parametrizes_recurrent_matrix = True
+
+
 def is_recurrent_weight(weight: keras.Variable) -> bool:
-    """Whether a parametrisation trains W through this weight."""
+    """Whether W is trained through this weight."""
     return getattr(weight, "parametrizes_recurrent_matrix", False)
 
 
@@ -83,7 +87,7 @@ class Parametrization:
         self, add_weight: AddWeight, name: str, shape: Shape, initial: Callable[[], Tensor], **options: object
     ) -> keras.Variable:
         weight = add_weight(name, shape, initial, **options)
-        weight.parametrizes_recurrent_matrix = True
+        mark_as_recurrent(weight)
         return weight
 
     def _initial(self, initializer: keras.Initializer) -> Tensor:

@@ -50,6 +50,10 @@ class DependentArguments:
         return NonPositive() if activation is modrelu else None
 
 
+def recurrence_dtype(layer: keras.Layer) -> str:
+    return "float64" if layer.variable_dtype == "float64" else "float32"
+
+
 def _is_between(value: object, kind: type, low: float, high: float) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool) and low <= value <= high  # type: ignore[operator]
 
@@ -64,6 +68,20 @@ def checked_fraction(name: str, value: float) -> float:
     if not _is_between(value, numbers.Real, 0, 1):
         raise ValueError(f"Argument `{name}` must be a number from 0 to 1. Received: {name}={value!r}")
     return float(value)
+
+
+def checked_even_units(units: int) -> int:
+    if checked_integer("units", units, 1, MAX_UNITS) % 2:
+        raise ValueError(f"Argument `units` must be even, because a plane has two. Received: units={units!r}")
+    return int(units)
+
+
+def checked_finite_memory(memory: float) -> float:
+    if not _is_between(memory, numbers.Real, 1, MAX_MEMORY):
+        raise ValueError(
+            f"Argument `memory` must be a number of steps from 1 to {MAX_MEMORY:,}. Received: memory={memory!r}"
+        )
+    return int(memory) if memory == int(memory) else float(memory)
 
 
 def checked_memory(memory: Memory | None, update: str) -> Memory:
@@ -82,4 +100,4 @@ def checked_memory(memory: Memory | None, update: str) -> Memory:
             'Argument `memory` must be "lossless" with `update="coordinate"`, under which W drifts and no time '
             f"constant holds. Received: memory={memory!r}"
         )
-    return int(memory) if memory == int(memory) else float(memory)
+    return checked_finite_memory(memory)

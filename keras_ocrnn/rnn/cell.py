@@ -1,34 +1,26 @@
-"""The implementation that the three cells share."""
+"""The implementation that orRNN, pdRNN and scoRNN share."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
-import keras
 import numpy as np
 from keras import constraints, initializers, ops, regularizers
 
-# Keras has no public way to tell a run for shapes from a real one; tests/test_stored.py guards this one.
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
-
-from keras_ocrnn.native.tensor import Shape, Tensor
-from keras_ocrnn.orthogonal import orthogonality_error
+from keras_ocrnn.native.choice import tuned_here
+from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.orthogonal.coordinate import CoordinateRule
 from keras_ocrnn.orthogonal.parametrization import RADIANS_PER_UNIT, Parametrization, read
 from keras_ocrnn.orthogonal.retractions import RETRACTIONS
-from keras_ocrnn.rnn import activations, arguments, keras_loop, roles, stored
-from keras_ocrnn.rnn import sequences as runner
+from keras_ocrnn.rnn import activations, arguments, roles, stored
 from keras_ocrnn.rnn.activations import modrelu
 from keras_ocrnn.rnn.arguments import Identifier, Memory
+from keras_ocrnn.rnn.base_cell import COMMON_ARGUMENTS, BaseCell
 from keras_ocrnn.rnn.forgetting import Forgetting
-from keras_ocrnn.rnn.stateful import CarriesState
+from keras_ocrnn.rnn.sequences import Options, Outputs, Sequences, portable_scan
 from keras_ocrnn.rnn.step import StepWeights
 
-SEQUENCE_OPTIONS = ("return_sequences", "return_state", "go_backwards", "stateful", "unroll", "zero_output_for_mask")
-_PLAIN_ARGUMENTS = ("units", "use_bias", "dropout", "recurrent_dropout", "seed", "negative_ones", "update", "memory")
 
-
-class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
+class OrthogonalCell(BaseCell):
     """A recurrent cell around a matrix W that is orthogonal by construction.
 
     W = R(Ω) D, for a trained skew matrix Ω and a diagonal D of ±1, the base point. Subclasses choose
@@ -86,7 +78,6 @@ class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
     """
 
     retraction: ClassVar[str]
-    scan = runner.scan  # A method, so that export can put its own loop in its place.
 
     def __init__(
         self,
@@ -110,34 +101,19 @@ class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
         memory: Memory | None = None,
         **kwargs: Any,
     ) -> None:
-        options = {name: kwargs.pop(name, False) for name in SEQUENCE_OPTIONS}
-        super().__init__(**kwargs)
-        for name, value in options.items():
-            setattr(self, name, value)
-        self.units = arguments.checked_integer("units", units, 1, arguments.MAX_UNITS)
-        self.state_size = self.output_size = self.units
+        given = locals()
+        super().__init__(**{name: given[name] for name in COMMON_ARGUMENTS}, **kwargs)
         if negative_ones is not None:
             negative_ones = arguments.checked_integer("negative_ones", negative_ones, 0, self.units)
         self.negative_ones = negative_ones
-        self.dropout = arguments.checked_fraction("dropout", dropout)
-        self.recurrent_dropout = arguments.checked_fraction("recurrent_dropout", recurrent_dropout)
         updates = ("exact",) if self.retraction == "cayley" else ("exact", "coordinate")
         if update not in updates:
             raise ValueError(f"Argument `update` must be one of {updates}. Received: update={update!r}")
         self.update = update
-        self.use_bias = use_bias
-        self.kernel_initializer = initializers.get(kernel_initializer)
-        self.bias_initializer = initializers.get(bias_initializer)
-        self.kernel_regularizer = regularizers.get(kernel_regularizer)
         self.recurrent_regularizer = regularizers.get(recurrent_regularizer)
-        self.bias_regularizer = regularizers.get(bias_regularizer)
-        self.kernel_constraint = constraints.get(kernel_constraint)
         self.recurrent_constraint = constraints.get(recurrent_constraint)
-        self.seed = seed
-        self.seed_generator = keras.random.SeedGenerator(seed)
 
         self._given = arguments.DependentArguments(activation, recurrent_initializer, bias_constraint)
-        self._has_run = False
         self._set_memory(arguments.checked_memory(memory, update))
         rule = Parametrization if update == "exact" else CoordinateRule
         speed = roles.radians_per_unit(self.forgetting.roles) if self.forgetting else RADIANS_PER_UNIT
@@ -154,34 +130,9 @@ class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
         self.recurrent_initializer = self._given.initializer_for(self.forgetting, self.retraction, self.update)
         self.bias_constraint = self._given.bias_constraint_for(self.activation)
 
-    @property
-    def recurrence_dtype(self) -> str:
-        """The type the recurrence runs in. 16 bits cannot hold an orthogonal matrix."""
-        return "float64" if self.variable_dtype == "float64" else "float32"
-
-    @property
-    def compute_dtype(self) -> str:
-        """`keras.layers.RNN` keeps the state in its cell's `compute_dtype`, so there it is the recurrence's."""
-        call = keras_loop.running_call(self)
-        return self.recurrence_dtype if call and call.caller.cell is self else super().compute_dtype
-
-    def build(self, input_shape: Shape) -> None:
-        if len(input_shape) not in (2, 3) or input_shape[-1] is None:
-            raise ValueError(
-                f"`{type(self).__name__}` expects one step (batch, features) or sequences "
-                f"(batch, timesteps, features), with a known number of features. Received: input_shape={input_shape}"
-            )
-        chosen = [name for name in SEQUENCE_OPTIONS if getattr(self, name)]
-        if chosen and len(input_shape) == 2:
-            raise ValueError(
-                f"Arguments {chosen} apply to a cell that is given whole sequences. Pass them to "
-                f"`keras.layers.RNN` instead. Received: input_shape={input_shape}"
-            )
-        if self.stateful:
-            self._build_state(input_shape, self.units, self.recurrence_dtype)
-
+    def _add_weights(self, features: int) -> None:
         # Files hold the weights in this order.
-        self.kernel = self._add_parameter("kernel", (input_shape[-1], self.units))
+        self.kernel = self._add_parameter("kernel", (features, self.units))
         self.parametrization.add_trained_weights(
             self._add_weight, self.recurrent_initializer, **self._training_options("recurrent")
         )
@@ -194,30 +145,11 @@ class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
             signs = np.where(np.arange(self.units) < self.negative_ones, -1.0, 1.0)
         self.parametrization.add_base_point(self._add_weight, signs)
 
-    def _add_weight(self, name: str, shape: Shape, initial: Callable[[], Tensor], **options: object) -> keras.Variable:
-        def initializer(shape: Shape, dtype: str | None = None) -> Tensor:
-            return ops.cast(initial(), dtype)
-
-        return self.add_weight(name=name, shape=shape, initializer=initializer, autocast=False, **options)
-
-    def _training_options(self, prefix: str) -> dict[str, object]:
-        return {option: getattr(self, f"{prefix}_{option}") for option in ("regularizer", "constraint")}
-
-    def _add_parameter(self, name: str, shape: Shape) -> keras.Variable:
-        initializer = getattr(self, f"{name}_initializer")
-        return self._add_weight(
-            name, shape, lambda: initializer(shape, dtype=self.variable_dtype), **self._training_options(name)
-        )
-
     # The parametrisation's weights, under the names that the manual gives them.
     recurrent_kernel = property(lambda self: self.parametrization.omega)
     base_point = property(lambda self: self.parametrization.base_point)
     q = property(lambda self: self.parametrization.q)
     sigma = property(lambda self: self.parametrization.sigma)
-
-    def _check_built(self) -> None:
-        if not hasattr(self, "base_point"):
-            raise ValueError(f"Cell '{self.name}' has no weights yet. Call it on an input, or call `build`, first.")
 
     def skew_matrix(self) -> Tensor:
         """Ω, of shape `(units, units)`. For orRNN, before its singular values are squeezed below 1."""
@@ -235,10 +167,6 @@ class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
         if not self.forgetting:
             return ops.full((self.units,), np.inf, self.recurrence_dtype)
         return self.forgetting.time_constants()
-
-    def orthogonality_error(self) -> float:
-        """‖WᵀW − I‖_F."""
-        return orthogonality_error(ops.convert_to_numpy(self.recurrent_matrix()))
 
     @property
     def can_rebase(self) -> bool:
@@ -269,93 +197,22 @@ class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
         )
         return self.forgetting.apply(lossless, self.forgetting.read_shifts()) if self.forgetting else lossless
 
-    def step(self, weights: StepWeights, projected: Tensor, state: Tensor) -> Tensor:
-        """The next state, from `projected = x @ weights.kernel` and the last state. Both are `(batch, units)`."""
-        sources = weights.matrix.shape[0]
-        fed_back = state if sources == self.units else state[:, :sources]
-        target = weights.activate(projected + fed_back @ weights.matrix, weights.bias)
-        return target if weights.carry is None else state * weights.carry + target * weights.inflow
-
-    def call(
-        self,
-        sequences: Tensor,
-        states: Tensor | list[Tensor] | None = None,
-        mask: Tensor | None = None,
-        training: bool = False,
-        initial_state: Tensor | list[Tensor] | None = None,
-        sequences_mask: Tensor | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor | list[Tensor]]:
-        self.note_run()
-        if len(sequences.shape) != 2:
-            initial_state = states if initial_state is None else initial_state
-            return runner.run(self, self, sequences, initial_state, sequences_mask if mask is None else mask, training)
-        self._check_step(sequences.shape, states)
-        x = ops.cast(sequences, self.recurrence_dtype)
-        state = ops.cast(runner.single_state(states), self.recurrence_dtype)
-        if training:
-            x, state = keras_loop.dropped_out(self, x, state)
-        weights = keras_loop.weights_for_step(self)
-        state = ops.cast(self.step(weights, ops.matmul(x, weights.kernel), state), self.compute_dtype)
-        return state, [state] if isinstance(states, list | tuple) else state
-
-    def note_run(self) -> None:
-        """Records that the cell has computed something, beyond a shape."""
-        if not self._has_run and not in_symbolic_scope():
-            self._has_run = True
-
-    def _check_step(self, shape: Shape, states: object) -> None:
-        if states is None:
-            raise ValueError(
-                f"`{type(self).__name__}` needs sequences (batch, timesteps, features), or one step together "
-                f"with `states`. Received: sequences.shape={shape} and no states."
-            )
-
-    def get_initial_state(self, batch_size: int | Tensor | None = None) -> list[Tensor]:
-        keras_loop.begin_sequence(self)
-        return [ops.zeros((batch_size, self.units), self.compute_dtype)]
-
-    def _draw_mask(self, rows: int | Tensor, width: int, rate: float) -> Tensor:
-        return keras.random.dropout(ops.ones((rows, width), self.recurrence_dtype), rate, seed=self.seed_generator)
-
-    def draw_input_dropout_mask(self, rows: int | Tensor) -> Tensor:
-        """A new `(rows, features)` mask."""
-        return self._draw_mask(rows, self.kernel.shape[0], self.dropout)
-
     def draw_state_dropout_mask(self, rows: int | Tensor) -> Tensor:
         """A new `(rows, units)` mask."""
         mask = self._draw_mask(rows, self.units, self.recurrent_dropout)
         return self.forgetting.state_dropout_mask(mask) if self.forgetting else mask
 
-    def compute_output_shape(self, sequences_shape: Shape, states_shape: Shape | list[Shape] | None = None) -> Any:
-        state = (sequences_shape[0], self.units)
-        if len(sequences_shape) == 2:
-            self._check_step(sequences_shape, states_shape)
-            return state, [state] if states_shape and isinstance(states_shape[-1], list | tuple) else state
-        output = (*sequences_shape[:2], self.units) if self.return_sequences else state
-        return (output, state) if self.return_state else output
+    def scan(self, batch: Sequences, options: Options, training: bool) -> Outputs:
+        if self.recurrence_dtype == "float32" and tuned_here():
+            from keras_ocrnn.rnn import tuned
 
-    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> list[Tensor | None] | None:
-        return [keras.tree.flatten(previous_mask)[0], None] if self.return_sequences else None
+            return tuned.scan(self, batch, options, training)
+        return portable_scan(self, self.prepare(), batch, options)
 
-    def save_own_variables(self, store: stored.Store) -> None:
-        super().save_own_variables(store)
-        # Keras leaves this out, and training would resume with the first dropout masks again.
-        store[stored.SEED_STATE] = self.seed_generator.state
-        if self.forgetting:
-            store[stored.MEMORY] = np.array(self.memory, "float64")
-
-    def load_own_variables(self, store: stored.Store) -> None:
-        memory = stored.memory_in(store)
-        if store.keys() and memory != self.memory:
-            # Once the cell has run, a traced function may hold its arithmetic, which must then stay as it is.
-            if memory != "lossless" or self.memory != arguments.DEFAULT_MEMORY or self._has_run or not self.built:
-                raise ValueError(
-                    f"These weights are those of a cell with `memory={memory!r}`, and cell '{self.name}' has "
-                    f"`memory={self.memory!r}`. Pass `memory={memory!r}` where you make the layer."
-                )
+    def _adopt_memory(self, memory: Memory) -> None:
+        # Once the cell has run, a traced function may hold its arithmetic, which must then stay as it is.
+        if memory == "lossless" and self.memory == arguments.DEFAULT_MEMORY and self.built and not self._has_run:
             self._become_lossless()
-        super().load_own_variables(stored.weights_in(store))
-        self.seed_generator.state.assign(store[stored.SEED_STATE])
 
     def _become_lossless(self) -> None:
         """For a model whose own code makes its layers: its format 1 file cannot give them `memory="lossless"`."""
@@ -374,13 +231,14 @@ class OrthogonalCell(CarriesState, keras_loop.SequenceDropout):
             self.bias.constraint = self.bias_constraint
 
     def get_config(self) -> dict[str, Any]:
-        config = super().get_config() | {name: getattr(self, name) for name in (*_PLAIN_ARGUMENTS, *SEQUENCE_OPTIONS)}
-        config["activation"] = activations.serialize(self.activation)
-        modules = {"initializer": initializers, "regularizer": regularizers, "constraint": constraints}
-        for weight in "kernel", "recurrent", "bias":
-            for option, module in modules.items():
-                config[f"{weight}_{option}"] = module.serialize(getattr(self, f"{weight}_{option}"))
-        return config
+        return super().get_config() | {
+            "activation": activations.serialize(self.activation),
+            "recurrent_initializer": initializers.serialize(self.recurrent_initializer),
+            "recurrent_regularizer": regularizers.serialize(self.recurrent_regularizer),
+            "recurrent_constraint": constraints.serialize(self.recurrent_constraint),
+            "negative_ones": self.negative_ones,
+            "update": self.update,
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:

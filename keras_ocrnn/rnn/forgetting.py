@@ -3,21 +3,17 @@
 import math
 
 import numpy as np
-import scipy.special
 from keras import ops
 
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.orthogonal.parametrization import AddWeight, read
 from keras_ocrnn.rnn import roles
+from keras_ocrnn.rnn.retention import Retention, sigmoid
 from keras_ocrnn.rnn.step import StepWeights
 
 # How many times its first value a gain can reach. Saved weights depend on this number.
 _GAIN_REACH = 10_000.0
 _TIME, _GAIN = range(2)  # The rows of `Forgetting.shifts`.
-
-
-def _sigmoid(logits: Tensor) -> Tensor:
-    return scipy.special.expit(logits) if isinstance(logits, np.ndarray) else ops.sigmoid(logits)
 
 
 class Forgetting:
@@ -48,10 +44,10 @@ class Forgetting:
         self._state_gains = roles.per_unit(self.roles, lambda role: role.state_gain).astype(dtype)
         self._feeds_back = feeds_back.astype(dtype)
         self._smooths = 1 - self._feeds_back
-        self._ceiling = math.exp(-1 / memory)
-        below_ceiling = np.exp(-1 / roles.initial_time_constants(self.roles, memory))
-        self._first_logits = scipy.special.logit(below_ceiling).astype(dtype)
-        noise_gains = np.where(feeds_back, np.sqrt(1 - (self._ceiling * below_ceiling) ** 2), 1)
+        self._rule = Retention(memory)
+        first_logits = self._rule.logits(roles.initial_time_constants(self.roles, memory))
+        self._first_logits = first_logits.astype(dtype)
+        noise_gains = np.where(feeds_back, np.sqrt(1 - self._rule(first_logits) ** 2), 1)
         first_gains = roles.per_unit(self.roles, lambda role: role.first_gain) * noise_gains
         self._largest_gains = (first_gains * _GAIN_REACH).astype(dtype)
         self._time_speeds = roles.per_unit(self.roles, lambda role: role.time_speed).astype(dtype)
@@ -70,15 +66,14 @@ class Forgetting:
         return shifts[_TIME] * self._time_speeds + self._first_logits
 
     def _retention(self, shifts: Tensor) -> Tensor:
-        return _sigmoid(self._time_logits(shifts)) * self._ceiling
+        return self._rule(self._time_logits(shifts))
 
     def _gains(self, shifts: Tensor) -> Tensor:
         """They grow exponentially, until they near their reach."""
-        return _sigmoid(shifts[_GAIN] * self._gain_speeds - math.log(_GAIN_REACH - 1)) * self._largest_gains
+        return sigmoid(shifts[_GAIN] * self._gain_speeds - math.log(_GAIN_REACH - 1)) * self._largest_gains
 
     def time_constants(self) -> Tensor:
-        """`-1 / log(retention)`, without the rounding of a number so near to 1."""
-        return 1 / (ops.softplus(-self._time_logits(self.read_shifts())) - math.log(self._ceiling))
+        return 1 / self._rule.decay_rates(self._time_logits(self.read_shifts()))
 
     def gains(self) -> Tensor:
         """`(units,)`: the factor on the input and bias of a unit that feeds back, and on any other's output."""
@@ -114,7 +109,7 @@ class Forgetting:
         for_gains[:sources] = np.einsum("ij,ij->j", upstream.kernel, lossless.kernel)[:sources]
         if lossless.bias is not None:
             for_gains[:sources] += (upstream.bias * lossless.bias)[:sources]
-        for_time_shifts = for_retention * retention * (1 - retention / self._ceiling) * self._time_speeds
+        for_time_shifts = for_retention * self._rule.slope(retention) * self._time_speeds
         for_gain_shifts = for_gains * gains * (1 - gains / self._largest_gains) * self._gain_speeds
         for_lossless = lossless._replace(
             kernel=upstream.kernel * input_gains, matrix=for_matrix, bias=upstream.bias * input_gains

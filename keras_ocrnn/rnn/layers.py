@@ -4,22 +4,15 @@ from typing import Any, ClassVar, Self
 
 import keras
 
-from keras_ocrnn.native.tensor import Shape, Tensor
-from keras_ocrnn.rnn import sequences as runner
 from keras_ocrnn.rnn import stored
 from keras_ocrnn.rnn.arguments import Identifier, Memory
+from keras_ocrnn.rnn.base_cell import COMMON_ARGUMENTS
+from keras_ocrnn.rnn.base_layer import BaseRNN
 from keras_ocrnn.rnn.cell import OrthogonalCell
 from keras_ocrnn.rnn.cells import OrRNNCell, PdRNNCell, ScoRNNCell
-from keras_ocrnn.rnn.stateful import CarriesState
-
-_CELL_ARGUMENTS = (
-    "units", "activation", "use_bias", "kernel_initializer", "recurrent_initializer", "bias_initializer",
-    "kernel_regularizer", "recurrent_regularizer", "bias_regularizer", "kernel_constraint", "recurrent_constraint",
-    "bias_constraint", "dropout", "recurrent_dropout", "seed", "negative_ones", "update", "memory",
-)  # fmt: skip
 
 
-class OrthogonalRNN(CarriesState, keras.layers.RNN):
+class OrthogonalRNN(BaseRNN):
     """An `OrthogonalCell` over whole sequences, with the arguments of `keras.layers.SimpleRNN`.
 
     Args:
@@ -48,6 +41,10 @@ class OrthogonalRNN(CarriesState, keras.layers.RNN):
     """
 
     cell_class: ClassVar[type[OrthogonalCell]]
+    cell_arguments = (
+        *COMMON_ARGUMENTS, "activation", "recurrent_initializer", "recurrent_regularizer", "recurrent_constraint",
+        "bias_constraint", "negative_ones", "update", "memory",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -77,59 +74,11 @@ class OrthogonalRNN(CarriesState, keras.layers.RNN):
         memory: Memory | None = None,
         **kwargs: Any,
     ) -> None:
-        given = locals()
-        cell = self.cell_class(
-            **{name: given[name] for name in _CELL_ARGUMENTS},
-            dtype=kwargs.get("dtype"),
-            trainable=kwargs.get("trainable", True),
-            name="cell",
-        )
-        super().__init__(
-            cell,
-            return_sequences=return_sequences,
-            return_state=return_state,
-            go_backwards=go_backwards,
-            stateful=stateful,
-            unroll=unroll,
-            activity_regularizer=activity_regularizer,
-            **kwargs,
-        )
-        self.input_spec = [keras.InputSpec(ndim=3)]
-        self.supports_masking = True
-
-    def build(self, sequences_shape: Shape, initial_state_shape: Shape | None = None) -> None:
-        if self.stateful:
-            self._build_state(sequences_shape, self.cell.units, self.cell.recurrence_dtype)
-        super().build(sequences_shape, initial_state_shape)
-
-    def call(
-        self,
-        sequences: Tensor,
-        initial_state: Tensor | list[Tensor] | None = None,
-        mask: Tensor | None = None,
-        training: bool = False,
-        sequences_mask: Tensor | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        self.cell.note_run()
-        # Beside a second tensor such as `initial_state`, Keras hands the input's mask over as `sequences_mask`.
-        return runner.run(self, self.cell, sequences, initial_state, sequences_mask if mask is None else mask, training)
-
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        cell = config.pop("cell")["config"]
-        return config | {name: cell[name] for name in _CELL_ARGUMENTS}
+        super().__init__(locals(), **kwargs)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**stored.upgraded_config(config))
-
-
-def _cell_attribute(name: str) -> property:
-    return property(lambda layer: getattr(layer.cell, name))
-
-
-for _name in _CELL_ARGUMENTS:
-    setattr(OrthogonalRNN, _name, _cell_attribute(_name))
 
 
 @keras.saving.register_keras_serializable(package="keras_ocrnn")

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import keras
 from keras import ops
 
-from keras_ocrnn.native.choice import tuned_here
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.step import StepWeights
 
 if TYPE_CHECKING:
-    from keras_ocrnn.rnn.cell import OrthogonalCell
+    from keras_ocrnn.rnn.base_cell import BaseCell
 
 
 class Options(NamedTuple):
@@ -55,7 +54,7 @@ class _BareStep:
     __call__ = call
 
 
-def portable_scan(cell: "OrthogonalCell", weights: StepWeights, batch: Sequences, options: Options) -> Outputs:
+def portable_scan(cell: "BaseCell", weights: StepWeights, batch: Sequences, options: Options) -> Outputs:
     """Runs `cell.step` in Keras's own loop, because `keras.ops.scan` has no gradient under TensorFlow's XLA."""
 
     def step(projected: Tensor, state: Tensor) -> Tensor:
@@ -68,15 +67,6 @@ def portable_scan(cell: "OrthogonalCell", weights: StepWeights, batch: Sequences
     loop = keras.layers.RNN(_BareStep(step, cell.units), name="loop", **options._asdict())
     last, outputs, states = loop.inner_loop(ops.matmul(batch.x, weights.kernel), [initial], batch.mask)
     return Outputs(outputs if options.return_sequences else last, states[0])
-
-
-def scan(cell: "OrthogonalCell", batch: Sequences, options: Options, training: bool) -> Outputs:
-    """Runs the cell over a batch, by the fastest path that is safe here."""
-    if cell.recurrence_dtype == "float32" and tuned_here():
-        from keras_ocrnn.rnn import tuned
-
-        return tuned.scan(cell, batch, options, training)
-    return portable_scan(cell, cell.prepare(), batch, options)
 
 
 def check_shapes(batch: Sequences, features: int, units: int) -> None:
@@ -103,11 +93,17 @@ def single_state(states: Tensor | list[Tensor]) -> Tensor:
     """The one tensor in `states`, which may be wrapped in a list."""
     flat = keras.tree.flatten(states)
     if len(flat) != 1:
-        raise ValueError(f"An orthogonal cell has one state. Received {len(flat)} state tensors.")
+        raise ValueError(f"This cell has one state. Received {len(flat)} state tensors.")
     return flat[0]
 
 
-def _with_dropout(cell: "OrthogonalCell", batch: Sequences) -> Sequences:
+def as_step_mask(mask: Tensor | list[Tensor] | None) -> Tensor | None:
+    """Booleans `(batch, length)`, from a mask in any form that `keras.layers.RNN` takes."""
+    bare = keras.tree.flatten(mask)[0]
+    return None if bare is None else ops.cast(ops.squeeze(bare, 2) if len(bare.shape) == 3 else bare, "bool")
+
+
+def _with_dropout(cell: "BaseCell", batch: Sequences) -> Sequences:
     rows = ops.shape(batch.x)[0]
     if cell.dropout:
         batch = batch._replace(x=batch.x * ops.expand_dims(cell.draw_input_dropout_mask(rows), 1))
@@ -118,7 +114,7 @@ def _with_dropout(cell: "OrthogonalCell", batch: Sequences) -> Sequences:
 
 def run(
     layer: keras.Layer,
-    cell: "OrthogonalCell",
+    cell: "BaseCell",
     sequences: Tensor,
     initial_state: Tensor | list[Tensor] | None,
     mask: Tensor | None,
@@ -133,10 +129,7 @@ def run(
     if initial_state is None and layer.stateful:
         initial_state = layer.states
     initial = None if initial_state is None else ops.cast(single_state(initial_state), dtype)
-    mask = keras.tree.flatten(mask)[0]
-    if mask is not None:
-        mask = ops.cast(ops.squeeze(mask, 2) if len(mask.shape) == 3 else mask, "bool")
-    batch = Sequences(ops.cast(sequences, dtype), initial, mask)
+    batch = Sequences(ops.cast(sequences, dtype), initial, as_step_mask(mask))
     check_shapes(batch, cell.kernel.shape[0], cell.units)
 
     output, final_state = cell.scan(_with_dropout(cell, batch) if training else batch, Options.of(layer), training)

@@ -7,7 +7,7 @@ from keras_ocrnn.native.tensor import Tensor
 
 
 class StepWeights(NamedTuple):
-    """What `OrthogonalCell.step` needs, in the recurrence's type.
+    """What `BaseCell.step` needs, in the recurrence's type.
 
     Attributes:
         kernel: `(features, units)`. Whoever runs the loop multiplies the input by it.

@@ -6,6 +6,7 @@ beside its weights, because their meaning depends on it.
 
 from typing import Any, Protocol
 
+import keras
 import numpy as np
 
 from keras_ocrnn.rnn.arguments import Memory
@@ -36,6 +37,24 @@ def memory_in(store: Store) -> Memory:
         return "lossless"
     memory = float(np.asarray(store[MEMORY]))
     return int(memory) if memory.is_integer() else memory
+
+
+def save_extras(layer: keras.Layer, store: Store) -> None:
+    """Adds the layer's `memory` and the state of its `seed_generator`."""
+    # Keras leaves this out, and training would resume with the first dropout masks again.
+    store[SEED_STATE] = layer.seed_generator.state
+    if layer.memory != "lossless":
+        store[MEMORY] = np.array(layer.memory, "float64")
+
+
+def check_memory(layer: keras.Layer, store: Store) -> None:
+    """Raises if the weights would mean something else under the layer's `memory`."""
+    memory = memory_in(store)
+    if store.keys() and memory != layer.memory:
+        raise ValueError(
+            f"These weights are those of a layer with `memory={memory!r}`, and '{layer.name}' has "
+            f"`memory={layer.memory!r}`. Pass `memory={memory!r}` where you make the layer."
+        )
 
 
 def weights_in(store: Store) -> dict[str, np.ndarray]:

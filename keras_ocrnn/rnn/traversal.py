@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_ocrnn.rnn.cell import OrthogonalCell
+from keras_ocrnn.rnn.base_cell import BaseCell
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
@@ -11,6 +11,6 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers())
 
 
-def find_cells(model: keras.Layer) -> list[OrthogonalCell]:
+def find_cells(model: keras.Layer) -> list[BaseCell]:
     """Every built orthogonal cell in a model or layer, at any depth."""
-    return [layer for layer in all_layers(model) if isinstance(layer, OrthogonalCell) and layer.built]
+    return [layer for layer in all_layers(model) if isinstance(layer, BaseCell) and layer.built]

@@ -1,0 +1,100 @@
+"""Times `RotationStack(44)` through `fit` and `predict`, beside a small CNN and three stacked LSTMs."""
+
+import argparse
+import functools
+import warnings
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from common import fit, predict, print_header, print_machine, print_row, race, spread
+from keras import layers
+
+import keras_ocrnn as ko
+
+
+class Shape(NamedTuple):
+    batch: int
+    length: int
+    features: int
+    sequences: bool = False
+    masked: bool = False
+
+    def __str__(self):
+        return ", ".join([*map(str, self[:3]), *["sequences"] * self.sequences, *["masked"] * self.masked])
+
+
+SHAPES = [
+    Shape(48, 1500, 3),
+    Shape(32, 49, 10),
+    Shape(32, 128, 9),
+    Shape(32, 500, 1),
+    Shape(16, 4000, 2),
+    Shape(128, 200, 6),
+    Shape(256, 20, 8),
+    Shape(64, 100, 40),
+    Shape(1, 2000, 4),
+    Shape(2, 30_000, 1),
+    Shape(32, 300, 13, masked=True),
+    Shape(16, 1000, 6, sequences=True),
+]
+TASKS = "fit", "predict"
+
+
+def cnn(sequences):
+    """That of `models/series.py`."""
+    stack = []
+    for dilation in 1, 2, 4:
+        convolution = layers.Conv1D(20, 5, padding="causal", dilation_rate=dilation)
+        stack += [convolution, layers.BatchNormalization(), layers.ReLU()]
+    return stack if sequences else [*stack, layers.GlobalAveragePooling1D()]
+
+
+def lstms(sequences):
+    return [layers.LSTM(44, return_sequences=flag) for flag in (True, True, sequences)]
+
+
+PEERS = {"CNN": cnn, "LSTMs": lstms}
+
+
+def measure(shape, peers):
+    """Milliseconds per batch by task and contender. A peer gets the better of XLA on and off."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=shape[:3]).astype("float32")
+    y = rng.normal(size=(*shape[: 1 + shape.sequences], 1)).astype("float32")
+    if shape.masked:
+        x[np.arange(shape.length) >= rng.integers(shape.length // 2, shape.length + 1, (shape.batch, 1))] = 0
+
+    contenders = {("ours", "auto"): [ko.RotationStack(44, return_sequences=shape.sequences)]}
+    contenders |= {(name, jit): PEERS[name](shape.sequences) for name in peers for jit in (False, True)}
+    runners = {}
+    for (name, jit), body in contenders.items():
+        model = keras.Sequential([keras.Input(shape[1:3]), *[layers.Masking()] * shape.masked, *body, layers.Dense(1)])
+        model.compile("adam", "mse", jit_compile=jit)
+        runners["fit", name, jit] = functools.partial(fit, model, x, y)
+        runners["predict", name, jit] = functools.partial(predict, model, x)
+    times = race(runners)
+    return {key[:2]: min(ms for other, ms in times.items() if other[:2] == key[:2]) for key in times}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=range(len(SHAPES)), help="which shapes to time")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", message=".*does not support masking")
+    print_machine("tensorflow", "keras", "numba")
+    columns = [(task, name) for task in TASKS for name in ("ours", *options.peers)]
+    print_header("batch, length, features", *(f"`{task}`, {name}" for task, name in columns))
+    rows = []
+    for shape in (SHAPES[i] for i in options.rows):
+        rows.append(measure(shape, options.peers))
+        print_row(shape, *(rows[-1][column] for column in columns))
+        keras.utils.clear_session()
+    print_header("times as fast as", *(f"`{task}`" for task in TASKS))
+    for peer in options.peers:
+        print_row(peer, *(spread([row[task, peer] / row[task, "ours"] for row in rows]) for task in TASKS))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Linear layers of damped plane rotations, and deep stacks of them."""

@@ -1,0 +1,153 @@
+"""From a layer's weights to the angle and the retention of each plane.
+
+Units 2k and 2k + 1 are the real and the imaginary part of plane k, which a step multiplies by
+`retention * exp(i * angle)`. All of this works on tensors and on NumPy arrays, with any leading axes.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_ocrnn.native.tensor import Tensor, library_for
+from keras_ocrnn.rnn.retention import Retention
+
+# The rows of an origin and of its shifts.
+_TIME, _ANGLE = range(2)
+# How far a shift of 1 moves a logit and an angle. Saved weights depend on these numbers.
+_TIME_SPEED = 5.0
+_ANGLE_SPEED = 3.0
+# A plane with a longer first time constant has a narrower resonance, so its angle moves more slowly.
+_FULL_SPEED_TIME_CONSTANT = 30.0
+
+
+def _for_both_units(by_plane: Tensor, first_sign: float = 1.0) -> Tensor:
+    if isinstance(by_plane, np.ndarray):
+        by_unit = by_plane.repeat(2, -1)
+        by_unit[..., ::2] *= first_sign
+        return by_unit
+    pairs = ops.stack([by_plane * first_sign, by_plane], -1)
+    return ops.reshape(pairs, (*ops.shape(by_plane)[:-1], 2 * by_plane.shape[-1]))
+
+
+def swap_pairs(state: Tensor) -> Tensor:
+    """Each unit's partner in its plane."""
+    shape = ops.shape(state)
+    return ops.reshape(ops.flip(ops.reshape(state, (-1, state.shape[-1] // 2, 2)), 2), shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockMatrix:
+    """A matrix of 2 x 2 blocks on its diagonal, for which `state @ matrix` costs n and not n²."""
+
+    own: Tensor  # The factor on each unit's own value.
+    partner: Tensor  # The factor on the other unit of its plane.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.own.shape[-1], self.own.shape[-1]
+
+    def __rmatmul__(self, state: Tensor) -> Tensor:
+        return state * self.own + swap_pairs(state) * self.partner
+
+
+class Planes(NamedTuple):
+    """What one step does to each plane."""
+
+    decay_rates: Tensor  # 1 / time constant
+    angles: Tensor
+
+    def matrix(self) -> BlockMatrix:
+        library = library_for(self.angles)
+        retention = library.exp(-self.decay_rates)
+        return BlockMatrix(
+            _for_both_units(retention * library.cos(self.angles)),
+            _for_both_units(retention * library.sin(self.angles), -1.0),
+        )
+
+    def gains(self) -> Tensor:
+        """`sqrt(1 - retention²)` for each unit: the factor on its input that passes white noise at its own size."""
+        library = library_for(self.angles)
+        return _for_both_units(library.sqrt(-library.expm1(-2 * self.decay_rates)))
+
+    def time_constants(self) -> Tensor:
+        """One for each unit."""
+        return _for_both_units(1 / self.decay_rates)
+
+
+def _angle_speeds(origin: Tensor) -> Tensor:
+    library = library_for(origin)
+    first_rates = library.exp(-origin[..., _TIME, :])
+    return library.minimum(first_rates * (_ANGLE_SPEED * _FULL_SPEED_TIME_CONSTANT), _ANGLE_SPEED)
+
+
+def planes_from(origin: Tensor, shifts: Tensor, memory: float) -> Planes:
+    """The planes, from where they started and the learned changes. Both are `(..., 2, planes)`."""
+    logits = origin[..., _TIME, :] + shifts[..., _TIME, :] * _TIME_SPEED
+    angles = origin[..., _ANGLE, :] + shifts[..., _ANGLE, :] * _angle_speeds(origin)
+    return Planes(Retention(memory).decay_rates(logits), angles)
+
+
+def shift_gradient(
+    origin: np.ndarray, planes: Planes, memory: float, for_matrix: BlockMatrix, for_gains: np.ndarray
+) -> np.ndarray:
+    """The gradient for the shifts, from those for `planes.matrix()` and `planes.gains()`, in NumPy."""
+    retention, cos, sin = np.exp(-planes.decay_rates), np.cos(planes.angles), np.sin(planes.angles)
+    for_real = for_matrix.own[..., ::2] + for_matrix.own[..., 1::2]
+    for_imaginary = for_matrix.partner[..., 1::2] - for_matrix.partner[..., ::2]
+    through_gains = (for_gains[..., ::2] + for_gains[..., 1::2]) * retention / planes.gains()[..., ::2]
+    gradient = np.empty_like(origin)
+    for_retention = for_real * cos + for_imaginary * sin - through_gains
+    gradient[..., _TIME, :] = for_retention * Retention(memory).slope(retention) * _TIME_SPEED
+    gradient[..., _ANGLE, :] = (for_imaginary * cos - for_real * sin) * retention * _angle_speeds(origin)
+    return gradient
+
+
+def draw_origin(time_constants: keras.Initializer, angles: keras.Initializer, shape: tuple[int, ...]) -> Tensor:
+    """The origin of planes that start as these initializers say. `shape` ends with the number of planes."""
+    # A draw at or below zero is a plane that keeps nothing, which a twentieth of a step is too.
+    return ops.stack([Retention.logits(ops.maximum(time_constants(shape), 0.05)), angles(shape)], -2)
+
+
+@keras.saving.register_keras_serializable(package="keras_ocrnn")
+class LogSpaced(keras.initializers.Initializer):
+    """Values from `low` to `high` along the last axis, evenly spaced in their logarithm.
+
+    Args:
+        low: The lower end, above zero.
+        high: The upper end.
+        scattered: Whether to put them in a fixed order that has nothing to do with their size.
+
+    Example:
+
+    ```python
+    ko.RotationStack(64, time_constant_initializer=ko.LogSpaced(10, 1000, scattered=True))
+    ```
+    """
+
+    def __init__(self, low: float, high: float, scattered: bool = False) -> None:
+        if not 0 < low <= high < math.inf:
+            raise ValueError(f"Expected 0 < `low` <= `high`. Received: low={low}, high={high}")
+        self.low, self.high, self.scattered = low, high, scattered
+
+    def __call__(self, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
+        count = shape[-1]
+        places = np.arange(count)
+        if self.scattered:
+            places = np.argsort(np.argsort((places * (math.sqrt(5) - 1) / 2 + 0.3) % 1))
+        values = self.low * (self.high / self.low) ** ((places + 0.5) / count)
+        return ops.convert_to_tensor(np.broadcast_to(values, shape), dtype or keras.config.floatx())
+
+    def get_config(self) -> dict[str, float | bool]:
+        return {"low": self.low, "high": self.high, "scattered": self.scattered}
+
+
+def time_constant_initializer_for(identifier: object) -> keras.Initializer:
+    return LogSpaced(1, 24, scattered=True) if identifier == "auto" else keras.initializers.get(identifier)
+
+
+def angle_initializer_for(identifier: object) -> keras.Initializer:
+    return LogSpaced(0.04, math.pi) if identifier == "auto" else keras.initializers.get(identifier)

@@ -1,0 +1,46 @@
+"""What a lone layer of rotations computes from its weights, and its portable path."""
+
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_ocrnn.native.tensor import Tensor
+from keras_ocrnn.rnn.rotation import chunks
+from keras_ocrnn.rnn.rotation.planes import Planes, planes_from
+from keras_ocrnn.rnn.sequences import Outputs, Sequences
+from keras_ocrnn.rnn.step import StepWeights
+
+
+def add_bias(z: Tensor, bias: Tensor | None) -> Tensor:
+    """The activation of a linear cell."""
+    return z if bias is None else z + bias
+
+
+class Weights(NamedTuple):
+    """A `RotationRNNCell`'s weights, as tensors or arrays."""
+
+    kernel: Tensor
+    bias: Tensor | None
+    shifts: Tensor
+    origin: Tensor
+
+    def planes(self, memory: float) -> Planes:
+        return planes_from(self.origin, self.shifts, memory)
+
+    def prepared(self, memory: float) -> StepWeights:
+        planes = self.planes(memory)
+        gains = planes.gains()
+        return StepWeights(
+            self.kernel * gains, planes.matrix(), None if self.bias is None else self.bias * gains, add_bias
+        )
+
+
+def portable(batch: Sequences, weights: Weights, memory: float) -> Outputs:
+    """Every state and the last one. A masked step keeps the state as it is."""
+    step = weights.prepared(memory)
+    x = batch.x if batch.mask is None else ops.where(batch.mask[..., None], batch.x, 0)
+    inputs = add_bias(ops.matmul(x, step.kernel), step.bias)
+    states = chunks.all_states(
+        weights.planes(memory), inputs, batch.initial_state, batch.mask, batch.state_dropout_mask
+    )
+    return Outputs(states, states[:, -1])
