@@ -104,13 +104,12 @@ def test_the_two_paths_agree_with_dropout(sizes, options, masked, training):
 
 
 def test_dropout_is_the_same_in_keras_s_loop(path, x, mask):
-    def output(spelling):
-        keras.utils.set_random_seed(0)
-        layer = built(spelling, 8, return_sequences=True, dropout=0.3, recurrent_dropout=0.4, seed=5)
-        assert not np.allclose(array(layer(x)), array(found := layer(x, mask=mask | True, training=True)))
-        return found
-
-    assert_close(output("layer"), output("wrapped"))
+    options = {"return_sequences": True, "dropout": 0.3, "recurrent_dropout": 0.4, "seed": 5}
+    layer, wrapped = built("layer", 8, **options), built("wrapped", 8, **options)
+    wrapped.set_weights(layer.get_weights())
+    found = layer(x, mask=mask, training=True)
+    assert_close(found, wrapped(x, mask=mask, training=True))
+    assert not np.allclose(array(found), array(layer(x, mask=mask)))
 
 
 @pytest.mark.parametrize(("time_constant", "tolerance"), [(None, 1e-5), (2000, 5e-4), (100_000, 1e-2)])
@@ -184,7 +183,7 @@ def test_float64(x, mask):
 @pytest.mark.parametrize("model_class", [keras.Sequential, ko.OCRNNModel])
 def test_fit_finds_a_resonance(model_class, rng):
     x = rng.normal(size=(64, 60, 1)).astype("float32")
-    y = scipy.signal.lfilter([0.5], [1, -0.9 * np.exp(0.6j)], x, axis=1).view(float)
+    y = scipy.signal.lfilter([0.5], [1, -0.9 * np.exp(0.6j)], x, axis=1).copy().view(float)
     layer = ko.RotationRNN(2, return_sequences=True, kernel_initializer="ones")
     model = model_class([keras.Input((60, 1)), layer])
     model.compile(keras.optimizers.Adam(0.01), "mse")
@@ -200,7 +199,7 @@ def test_saving_keeps_the_arguments_and_the_outputs(spelling, x, tmp_path):
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert_close(loaded(x), model(x), 0)
-    assert loaded.layers[0].get_config() == model.layers[0].get_config()
+    assert cell_of(loaded.layers[0]).get_config() == cell_of(model.layers[0]).get_config()
     model.save_weights(tmp_path / "model.weights.h5")
     with pytest.raises(ValueError, match="Pass `memory=70`"):
         keras.Sequential([keras.Input((None, 3)), make(spelling, 6, "rotation")]).load_weights(

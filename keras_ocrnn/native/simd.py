@@ -49,6 +49,11 @@ def kernel(*arguments: Any) -> Callable[[Callable[..., None]], Any]:
 
 
 inline = numba.njit(inline="always", error_model="numpy")
+# A `job` is a kernel that compiles when it is first called, and a `routine` is a function that only kernels call.
+# Neither can allocate. Both need `_nrt=False`, which Numba does not publish: counting the references to each
+# chunk's views would take a fifth of the time. Numba rejects an option that it does not know.
+job = numba.njit(_nrt=False, cache=True, nogil=True, error_model="numpy")
+routine = numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
 def reads(ndim: int, dtype: Any = types.float32) -> Any:
@@ -97,6 +102,11 @@ def _first_lanes(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", ir.Constant(_INDICES_IR, list(range(LANES))), limit)
 
 
+def _skips_the_mask(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    """With AVX-512 a mask costs less than a branch around it. Elsewhere masked loads and stores are slow."""
+    return cgutils.false_bit if LANES == 16 else builder.icmp_signed(">=", count, count.type(LANES))
+
+
 def _as_vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
     return [
         arg if kind == _VECTOR else broadcast(builder, context.cast(builder, arg, kind, types.float32))
@@ -124,7 +134,7 @@ def load(_: Any, pointer: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = builder.bitcast(args[0], VECTOR_IR.as_pointer())
         result = cgutils.alloca_once(builder, VECTOR_IR)
-        with builder.if_else(builder.icmp_signed(">=", args[1], args[1].type(LANES)), True) as (whole, part):
+        with builder.if_else(_skips_the_mask(builder, args[1]), True) as (whole, part):
             with whole:
                 builder.store(builder.load(address, align=4), result)
             with part:
@@ -141,7 +151,7 @@ def store(_: Any, pointer: Any, count: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = builder.bitcast(args[0], VECTOR_IR.as_pointer())
-        with builder.if_else(builder.icmp_signed(">=", args[1], args[1].type(LANES)), True) as (whole, part):
+        with builder.if_else(_skips_the_mask(builder, args[1]), True) as (whole, part):
             with whole:
                 builder.store(args[2], address, align=4)
             with part:

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numba
 import tensorflow as tf
@@ -26,9 +26,14 @@ def count(flop: int, most: int) -> int:
     return min(wanted, tf.config.threading.get_intra_op_parallelism_threads() or numba.config.NUMBA_NUM_THREADS)
 
 
+def start(work: Callable[[int], None], part: int) -> Future[None]:
+    """Calls `work(part)` in another thread."""
+    return _pool(os.getpid()).submit(work, part)
+
+
 def run(work: Callable[[int], None], parts: int) -> None:
     """Calls `work(0)`, ..., `work(parts - 1)` side by side and waits for them."""
-    others = [_pool(os.getpid()).submit(work, part) for part in range(1, parts)]
+    others = [start(work, part) for part in range(1, parts)]
     work(0)
     for other in others:
         other.result()

@@ -137,6 +137,11 @@ class BaseCell(CarriesState, keras_loop.SequenceDropout):
         """‖WᵀW − I‖_F."""
         return orthogonality_error(ops.convert_to_numpy(self.recurrent_matrix()))
 
+    @property
+    def can_rebase(self) -> bool:
+        """Whether the cell has a base point for `OCRNNModel` to move."""
+        return False
+
     def step(self, weights: StepWeights, projected: Tensor, state: Tensor) -> Tensor:
         """The next state, from `projected = x @ weights.kernel` and the last state. Both are `(batch, units)`."""
         sources = weights.matrix.shape[0]

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.special
 from keras import ops
 
-from keras_ocrnn.native.tensor import Tensor, library_for
+from keras_ocrnn.native.tensor import Tensor
 
 
 def sigmoid(logits: Tensor) -> Tensor:
@@ -17,10 +17,7 @@ def sigmoid(logits: Tensor) -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Retention:
-    """`retention = exp(-1 / memory) * sigmoid(logit)`, so no logit gives a time constant above `memory`.
-
-    The methods take tensors or NumPy arrays.
-    """
+    """`retention = exp(-1 / memory) * sigmoid(logit)`, so no logit gives a time constant above `memory`."""
 
     memory: float
 
@@ -29,8 +26,7 @@ class Retention:
 
     def decay_rates(self, logits: Tensor) -> Tensor:
         """`-log(retention)`, which is 1 / time constant, without the rounding of a number so near to 1."""
-        own = np.logaddexp(0, -logits) if isinstance(logits, np.ndarray) else ops.softplus(-logits)
-        return own + 1 / self.memory
+        return ops.softplus(-logits) + 1 / self.memory
 
     def slope(self, retention: Tensor) -> Tensor:
         """The derivative of the retention for its logit."""
@@ -39,5 +35,5 @@ class Retention:
     @staticmethod
     def logits(time_constants: Tensor) -> Tensor:
         """Those that give these time constants, before `memory` adds its own forgetting."""
-        library = library_for(time_constants)
+        library = np if isinstance(time_constants, np.ndarray) else ops
         return -library.log(library.expm1(1 / time_constants))

@@ -132,9 +132,11 @@ class RotationRNNCell(BaseCell):
         if options.go_backwards:
             batch = batch._replace(x=ops.flip(batch.x, 1), mask=None if batch.mask is None else ops.flip(batch.mask, 1))
         if self.recurrence_dtype == "float32" and tuned_here():
-            from keras_ocrnn.rnn.rotation import tuned
+            from keras_ocrnn.rnn.rotation import tuned_layer
 
-            states, final = tuned.scan(batch, self.read_weights(), self.memory, options.return_sequences, training)
+            states, final = tuned_layer.scan(
+                batch, self.read_weights(), self.memory, options.return_sequences, training
+            )
         else:
             states, final = single.portable(batch, self.read_weights(), self.memory)
         shown = _shown_steps(batch, options)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_ocrnn.native.tensor import Tensor, library_for
+from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.rotation import chunks, normalization
-from keras_ocrnn.rnn.rotation.normalization import Moments
+from keras_ocrnn.rnn.rotation.normalization import Moments, zero_where_masked
 from keras_ocrnn.rnn.rotation.planes import Planes, planes_from
 
 # The rows of each block's shifts. The first holds the planes' two rows side by side.
@@ -55,10 +55,10 @@ class Network:
     """
 
     def __init__(self, weights: Weights, memory: float) -> None:
-        self.weights, self.memory = weights, memory
+        self.weights = weights
         self.depth, _, self.units = weights.shifts.shape
         self.features = weights.kernel.shape[0] - (self.depth - 1) * self.units
-        plane_shifts = library_for(weights.shifts).reshape(weights.shifts[:, PLANES], weights.origin.shape)
+        plane_shifts = ops.reshape(weights.shifts[:, PLANES], weights.origin.shape)
         self.planes = planes_from(weights.origin, plane_shifts, memory)
         self.gains = self.planes.gains()
 
@@ -92,30 +92,13 @@ class Network:
     ) -> Stage:
         statistics = self.weights.statistics[:, self.channels(number)]
         running = Moments(statistics[MEAN], statistics[VARIANCE])
-        return Stage(rule, running, statistics[BATCHES_SEEN, :1], gain, offset, slopes)
+        return Stage(rule, running, statistics[BATCHES_SEEN], gain, offset, slopes)
 
     def kernel(self, block: int) -> Tensor:
         return self.weights.kernel[self.channels(block)] * self.gains[block]
 
     def block_planes(self, block: int) -> Planes:
         return Planes(self.planes.decay_rates[block], self.planes.angles[block])
-
-
-class Normalized(NamedTuple):
-    """What a stage makes of a training batch."""
-
-    moments: Moments  # Those that normalise the batch.
-    batch_share: Tensor
-    statistics: list[Tensor]  # The stage's new rows of the statistics.
-
-
-def take_in(stage: Stage, batch: Moments, sequences: Tensor) -> Normalized:
-    """Pools the moments of a batch, which has this many live sequences, with the running ones."""
-    share = stage.rule.batch_share(sequences, stage.batches_seen)
-    running = stage.running.blend(batch, stage.rule.running_share(sequences, stage.batches_seen))
-    library = library_for(stage.batches_seen)
-    batches_seen = library.broadcast_to(stage.batches_seen + library.minimum(sequences, 1), running.mean.shape)
-    return Normalized(stage.running.blend(batch, share), share, [*running, batches_seen])
 
 
 def mean_over_time(values: Tensor, mask: Tensor | None) -> Tensor:
@@ -125,24 +108,6 @@ def mean_over_time(values: Tensor, mask: Tensor | None) -> Tensor:
     return ops.sum(values, 1) / ops.maximum(ops.sum(ops.cast(mask, values.dtype), 1, keepdims=True), 1)
 
 
-def _masked(values: Tensor, mask: Tensor | None) -> Tensor:
-    return values if mask is None else ops.where(mask[..., None], values, 0)
-
-
-def _moments(values: Tensor, mask: Tensor | None) -> Moments:
-    count = ops.shape(values)[0] * ops.shape(values)[1] if mask is None else ops.sum(ops.cast(mask, "int32"))
-    count = ops.maximum(ops.cast(count, values.dtype), 1)
-
-    def mean(terms: Tensor) -> Tensor:
-        return ops.sum(_masked(terms, mask), (0, 1)) / count
-
-    # The second pass removes the first one's rounding, which for raw signals can exceed their deviation.
-    rough = ops.stop_gradient(mean(values))
-    centred = values - rough
-    correction = mean(centred)
-    return Moments(rough + correction, mean(ops.square(centred)) - ops.square(correction))
-
-
 class Result(NamedTuple):
     output: Tensor
     statistics: Tensor | None  # The new ones, after a batch that updates them.
@@ -150,13 +115,16 @@ class Result(NamedTuple):
 
 def portable(network: Network, batch: Batch, return_sequences: bool, updating: bool) -> Result:
     """Runs the stack in `keras.ops`. While `updating`, the batch takes part in the statistics."""
-    values, mask, statistics = _masked(batch.x, batch.mask), batch.mask, []
+    values, mask, statistics = zero_where_masked(batch.x, batch.mask), batch.mask, []
     sequences = ops.shape(values)[0] if mask is None else ops.sum(ops.cast(ops.any(mask, 1), "int32"))
+    sequences = ops.cast(sequences, values.dtype)
     for number, stage in enumerate(network.stages):
         moments = stage.running
         if updating:
-            moments, _, rows = take_in(stage, _moments(values, mask), ops.cast(sequences, values.dtype))
-            statistics.append(ops.stack(rows))
+            found = Moments.of(values, mask)
+            moments = stage.running.blend(found, stage.rule.batch_share(sequences, stage.batches_seen))
+            running = stage.running.blend(found, stage.rule.running_share(sequences, stage.batches_seen))
+            statistics.append(ops.stack([*running, stage.batches_seen + ops.minimum(sequences, 1)]))
         z = (values - moments.mean) * (moments.inverse_deviation() * stage.gain) + stage.offset
         values = ops.where(z > 0, z, z * ops.cast(stage.slopes, z.dtype)) if number else z
         if number < network.depth:
@@ -164,6 +132,6 @@ def portable(network: Network, batch: Batch, return_sequences: bool, updating: b
                 values = values * batch.dropout_masks[number - 1][:, None]
             inputs = ops.matmul(values, network.kernel(number))
             values = chunks.all_states(network.block_planes(number), inputs, mask=mask)
-    values = _masked(values, mask)
+    values = zero_where_masked(values, mask)
     output = values if return_sequences else mean_over_time(values, mask)
     return Result(output, ops.concatenate(statistics, 1) if updating else None)

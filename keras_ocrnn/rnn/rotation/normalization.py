@@ -1,4 +1,4 @@
-"""Batch normalisation that also works for small batches. It takes tensors or NumPy arrays.
+"""Batch normalisation that also works for small batches.
 
 In training the batch is pooled with the running statistics, which count as a few more sequences. With the
 batch's own statistics alone, a batch of one would lose each sequence's level and size, which are often the answer.
@@ -6,15 +6,15 @@ batch's own statistics alone, a batch of one would lose each sequence's level an
 
 from typing import NamedTuple
 
-import numpy as np
+from keras import ops
 
-from keras_ocrnn.native.tensor import Tensor, library_for
+from keras_ocrnn.native.tensor import Tensor
 
 # A channel whose deviation is a smaller share of its mean has only rounding to offer.
-_RESOLUTION = 1e-6
-_SMALLEST_VARIANCE = 1e-30
+RESOLUTION = 1e-6
+SMALLEST_VARIANCE = 1e-20
 # A batch with fewer sequences, such as the last of an epoch, moves the running statistics less.
-_USUAL_BATCH = 16
+USUAL_BATCH = 16
 
 
 class Moments(NamedTuple):
@@ -23,6 +23,21 @@ class Moments(NamedTuple):
     mean: Tensor
     variance: Tensor
 
+    @classmethod
+    def of(cls, values: Tensor, mask: Tensor | None) -> "Moments":
+        """Those of the live steps of `(batch, length, channels)`."""
+        count = ops.shape(values)[0] * ops.shape(values)[1] if mask is None else ops.sum(ops.cast(mask, "int32"))
+        count = ops.maximum(ops.cast(count, values.dtype), 1)
+
+        def mean(terms: Tensor) -> Tensor:
+            return ops.sum(zero_where_masked(terms, mask), (0, 1)) / count
+
+        # The second pass removes the first one's rounding, which for raw signals can exceed their deviation.
+        rough = ops.stop_gradient(mean(values))
+        centred = values - rough
+        correction = mean(centred)
+        return cls(rough + correction, mean(ops.square(centred)) - ops.square(correction))
+
     def blend(self, other: "Moments", share: Tensor) -> "Moments":
         """The moments of a mixture in which `other` has this share."""
         gap = other.mean - self.mean
@@ -30,10 +45,13 @@ class Moments(NamedTuple):
         return Moments(self.mean + share * gap, variance)
 
     def inverse_deviation(self) -> Tensor:
-        """Zero for a constant channel. A fixed epsilon would mute a signal in volts."""
-        library = library_for(self.variance)
-        floor = (self.mean * _RESOLUTION) ** 2 + _SMALLEST_VARIANCE
-        return library.where(self.variance <= floor, 0, 1 / library.sqrt(library.maximum(self.variance, floor)))
+        """Zero for a constant channel. The usual epsilon would mute a signal in volts."""
+        constant = self.variance <= ops.square(self.mean * RESOLUTION) + SMALLEST_VARIANCE
+        return ops.where(constant, 0, ops.rsqrt(ops.where(constant, 1, self.variance)))
+
+
+def zero_where_masked(values: Tensor, mask: Tensor | None) -> Tensor:
+    return values if mask is None else ops.where(mask[..., None], values, 0)
 
 
 class Rule(NamedTuple):
@@ -44,35 +62,14 @@ class Rule(NamedTuple):
 
     def batch_share(self, sequences: Tensor, batches_seen: Tensor) -> Tensor:
         """The share of a batch with this many live sequences in the statistics that normalise it."""
-        prior = self.prior_sequences * library_for(batches_seen).minimum(batches_seen, 1)
-        return sequences / library_for(batches_seen).maximum(sequences + prior, 1)
+        return sequences / ops.maximum(sequences + self.prior_sequences * ops.minimum(batches_seen, 1), 1)
 
     def running_share(self, sequences: Tensor, batches_seen: Tensor) -> Tensor:
         """Its share in the new running statistics. The first batches count equally, so nothing has to warm up."""
-        library = library_for(batches_seen)
-        steady = self.rate * library.minimum(sequences / _USUAL_BATCH, 1)
-        return library.maximum(1 / (batches_seen + 1), steady) * library.minimum(sequences, 1)
+        steady = self.rate * ops.minimum(sequences / USUAL_BATCH, 1)
+        return ops.maximum(1 / (batches_seen + 1), steady) * ops.minimum(sequences, 1)
 
 
 # The input does not change as the weights do, so its statistics can be those of many batches.
-INPUT = Rule(prior_sequences=100, rate=0.01)
-STATES = Rule(prior_sequences=4, rate=0.1)
-
-
-class Gradient(NamedTuple):
-    """For `z = (v - mean) * scale + offset`, the gradient for v is `g * scale + (v - mean) * slope + constant`."""
-
-    slope: np.ndarray
-    constant: np.ndarray
-
-
-def through_statistics(scale: np.ndarray, inverse_deviation: np.ndarray, sums: np.ndarray, weight: float) -> Gradient:
-    """The part of the gradient that goes through the batch's moments.
-
-    Args:
-        scale: The factor on `v - mean`.
-        inverse_deviation: Its part that comes from the variance.
-        sums: The sums over the batch of g, the gradient for z, and of `g * (v - mean)`.
-        weight: The share of each value in the moments.
-    """
-    return Gradient(-weight * scale * inverse_deviation**2 * sums[1], -weight * scale * sums[0])
+INPUT = Rule(prior_sequences=100.0, rate=0.01)
+STATES = Rule(prior_sequences=4.0, rate=0.1)

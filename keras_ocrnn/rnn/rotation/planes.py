@@ -1,7 +1,7 @@
 """From a layer's weights to the angle and the retention of each plane.
 
 Units 2k and 2k + 1 are the real and the imaginary part of plane k, which a step multiplies by
-`retention * exp(i * angle)`. All of this works on tensors and on NumPy arrays, with any leading axes.
+`retention * exp(i * angle)`. The tensors here may have any leading axes.
 """
 
 import dataclasses
@@ -12,23 +12,19 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_ocrnn.native.tensor import Tensor, library_for
+from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.retention import Retention
 
 # The rows of an origin and of its shifts.
-_TIME, _ANGLE = range(2)
+TIME, ANGLE = range(2)
 # How far a shift of 1 moves a logit and an angle. Saved weights depend on these numbers.
-_TIME_SPEED = 5.0
-_ANGLE_SPEED = 3.0
+TIME_SPEED = 5.0
+ANGLE_SPEED = 3.0
 # A plane with a longer first time constant has a narrower resonance, so its angle moves more slowly.
-_FULL_SPEED_TIME_CONSTANT = 30.0
+FULL_SPEED_TIME_CONSTANT = 30.0
 
 
 def _for_both_units(by_plane: Tensor, first_sign: float = 1.0) -> Tensor:
-    if isinstance(by_plane, np.ndarray):
-        by_unit = by_plane.repeat(2, -1)
-        by_unit[..., ::2] *= first_sign
-        return by_unit
     pairs = ops.stack([by_plane * first_sign, by_plane], -1)
     return ops.reshape(pairs, (*ops.shape(by_plane)[:-1], 2 * by_plane.shape[-1]))
 
@@ -61,17 +57,15 @@ class Planes(NamedTuple):
     angles: Tensor
 
     def matrix(self) -> BlockMatrix:
-        library = library_for(self.angles)
-        retention = library.exp(-self.decay_rates)
+        retention = ops.exp(-self.decay_rates)
         return BlockMatrix(
-            _for_both_units(retention * library.cos(self.angles)),
-            _for_both_units(retention * library.sin(self.angles), -1.0),
+            _for_both_units(retention * ops.cos(self.angles)),
+            _for_both_units(retention * ops.sin(self.angles), -1.0),
         )
 
     def gains(self) -> Tensor:
         """`sqrt(1 - retention²)` for each unit: the factor on its input that passes white noise at its own size."""
-        library = library_for(self.angles)
-        return _for_both_units(library.sqrt(-library.expm1(-2 * self.decay_rates)))
+        return _for_both_units(ops.sqrt(-ops.expm1(-2 * self.decay_rates)))
 
     def time_constants(self) -> Tensor:
         """One for each unit."""
@@ -79,31 +73,15 @@ class Planes(NamedTuple):
 
 
 def _angle_speeds(origin: Tensor) -> Tensor:
-    library = library_for(origin)
-    first_rates = library.exp(-origin[..., _TIME, :])
-    return library.minimum(first_rates * (_ANGLE_SPEED * _FULL_SPEED_TIME_CONSTANT), _ANGLE_SPEED)
+    first_rates = ops.exp(-origin[..., TIME, :])
+    return ops.minimum(first_rates * (ANGLE_SPEED * FULL_SPEED_TIME_CONSTANT), ANGLE_SPEED)
 
 
 def planes_from(origin: Tensor, shifts: Tensor, memory: float) -> Planes:
     """The planes, from where they started and the learned changes. Both are `(..., 2, planes)`."""
-    logits = origin[..., _TIME, :] + shifts[..., _TIME, :] * _TIME_SPEED
-    angles = origin[..., _ANGLE, :] + shifts[..., _ANGLE, :] * _angle_speeds(origin)
+    logits = origin[..., TIME, :] + shifts[..., TIME, :] * TIME_SPEED
+    angles = origin[..., ANGLE, :] + shifts[..., ANGLE, :] * _angle_speeds(origin)
     return Planes(Retention(memory).decay_rates(logits), angles)
-
-
-def shift_gradient(
-    origin: np.ndarray, planes: Planes, memory: float, for_matrix: BlockMatrix, for_gains: np.ndarray
-) -> np.ndarray:
-    """The gradient for the shifts, from those for `planes.matrix()` and `planes.gains()`, in NumPy."""
-    retention, cos, sin = np.exp(-planes.decay_rates), np.cos(planes.angles), np.sin(planes.angles)
-    for_real = for_matrix.own[..., ::2] + for_matrix.own[..., 1::2]
-    for_imaginary = for_matrix.partner[..., 1::2] - for_matrix.partner[..., ::2]
-    through_gains = (for_gains[..., ::2] + for_gains[..., 1::2]) * retention / planes.gains()[..., ::2]
-    gradient = np.empty_like(origin)
-    for_retention = for_real * cos + for_imaginary * sin - through_gains
-    gradient[..., _TIME, :] = for_retention * Retention(memory).slope(retention) * _TIME_SPEED
-    gradient[..., _ANGLE, :] = (for_imaginary * cos - for_real * sin) * retention * _angle_speeds(origin)
-    return gradient
 
 
 def draw_origin(time_constants: keras.Initializer, angles: keras.Initializer, shape: tuple[int, ...]) -> Tensor:

@@ -6,6 +6,7 @@ from keras import ops
 
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.rotation import chunks
+from keras_ocrnn.rnn.rotation.normalization import zero_where_masked
 from keras_ocrnn.rnn.rotation.planes import Planes, planes_from
 from keras_ocrnn.rnn.sequences import Outputs, Sequences
 from keras_ocrnn.rnn.step import StepWeights
@@ -38,7 +39,7 @@ class Weights(NamedTuple):
 def portable(batch: Sequences, weights: Weights, memory: float) -> Outputs:
     """Every state and the last one. A masked step keeps the state as it is."""
     step = weights.prepared(memory)
-    x = batch.x if batch.mask is None else ops.where(batch.mask[..., None], batch.x, 0)
+    x = zero_where_masked(batch.x, batch.mask)
     inputs = add_bias(ops.matmul(x, step.kernel), step.bias)
     states = chunks.all_states(
         weights.planes(memory), inputs, batch.initial_state, batch.mask, batch.state_dropout_mask

@@ -144,9 +144,9 @@ class RotationStack(keras.layers.Layer):
         """Runs the blocks by the fastest path that is safe here. A frozen layer keeps its statistics."""
         weights, updating = self.read_weights(), training and self.trainable
         if self.kernel.dtype == "float32" and tuned_here():
-            from keras_ocrnn.rnn.rotation import tuned
+            from keras_ocrnn.rnn.rotation import tuned_stack
 
-            return tuned.run_stack(batch, weights, self.memory, self.return_sequences, training, updating)
+            return tuned_stack.run(batch, weights, self.memory, self.return_sequences, training, updating)
         return network.portable(network.Network(weights, self.memory), batch, self.return_sequences, updating)
 
     def compute_output_shape(self, sequences_shape: Shape) -> Shape:
