@@ -60,6 +60,13 @@ def batches(arrays, size):
     return tf.data.Dataset.from_tensor_slices(arrays).batch(size).with_options(options)
 
 
+def cosine_adamw(rate, steps, weight_decay=0.05):
+    """AdamW, whose rate warms up for 3% of the steps and then falls to zero."""
+    warmup = steps * 3 // 100
+    schedule = keras.optimizers.schedules.CosineDecay(0.0, steps - warmup, warmup_target=rate, warmup_steps=warmup)
+    return keras.optimizers.AdamW(schedule, weight_decay)
+
+
 def _replace(path, write):
     draft = path.with_stem(f"draft-{path.stem}")
     write(draft)

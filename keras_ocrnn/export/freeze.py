@@ -8,18 +8,44 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_ocrnn.export.loops import Loop
-from keras_ocrnn.export.recurrence import FrozenCell, run_loop
+from keras_ocrnn.export.recurrence import FrozenCell, FrozenOrthogonalCell, run_loop
+from keras_ocrnn.export.rotations import FrozenRotations, FrozenStack
 from keras_ocrnn.hope.layers import HOPELayer
+from keras_ocrnn.rnn.base_cell import BaseCell
 from keras_ocrnn.rnn.cell import OrthogonalCell
+from keras_ocrnn.rnn.rotation.cell import RotationRNNCell
+from keras_ocrnn.rnn.rotation.stack import RotationStack
 from keras_ocrnn.rnn.sequences import Options, Outputs, Sequences
 from keras_ocrnn.rnn.traversal import all_layers
+
+FrozenLayers: TypeAlias = dict[int, FrozenCell | FrozenStack]
+
+
+def freeze_cells(model: keras.Model, quantize: str | None = None) -> FrozenLayers:
+    """Each of our cells and stacks in the model, by `id`. Call this outside any graph."""
+    found: FrozenLayers = {}
+    for layer in (layer for layer in all_layers(model) if layer.built):
+        if isinstance(layer, OrthogonalCell):
+            found[id(layer)] = FrozenOrthogonalCell(layer, quantize)
+        elif isinstance(layer, RotationRNNCell):
+            found[id(layer)] = FrozenRotations.of(layer, quantize) if layer.is_plain else FrozenCell(layer.prepare())
+        elif isinstance(layer, RotationStack):
+            found[id(layer)] = FrozenStack(layer, quantize)
+    return found
+
+
+def advice(cells: FrozenLayers) -> str:
+    """A likely reason, if there is one, why an export of these cells disagrees with Keras."""
+    if any(isinstance(cell, FrozenCell) and cell.jumps for cell in cells.values()):
+        return "A positive modReLU bias makes a jump that magnifies rounding: train with the default `bias_constraint`."
+    return ""
 
 
 @contextlib.contextmanager
@@ -89,25 +115,29 @@ def _cheaper_form(layer: HOPELayer) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def frozen(model: keras.Model, cells: dict[int, FrozenCell], loop_for: Callable[[keras.Layer], Loop]) -> Iterator[None]:
+def frozen(model: keras.Model, cells: FrozenLayers, loop_for: Callable[[keras.Layer], Loop]) -> Iterator[None]:
     """Inside, a call of `model` has constants for weights, and each RNN runs in `loop_for(its cell)`."""
 
     def changes(layer: Any) -> dict[str, Any]:
-        if cell := cells.get(id(layer)):
+        cell = cells.get(id(layer))
+        if isinstance(cell, FrozenStack):
+            return {"run": functools.partial(cell.run, loop_for(layer))}
+        if cell:
 
             def scan(batch: Sequences, options: Options, training: bool) -> Outputs:
-                return Outputs(
-                    *run_loop(loop_for(layer), layer, cell, options, batch.x, batch.initial_state, batch.mask)
-                )
+                return cell.scan(loop_for(layer), layer, batch, options)
 
-            matrix = functools.partial(tf.constant, cell.matrix)
-            return {"scan": scan, "recurrent_matrix": matrix, "prepare": lambda: cell.weights}
+            methods: dict[str, Any] = {"scan": scan, "prepare": lambda: cell.weights}
+            if isinstance(cell, FrozenOrthogonalCell):
+                methods["recurrent_matrix"] = functools.partial(tf.constant, cell.matrix)
+            return methods
         if isinstance(layer, keras.layers.RNN):
 
             def inner_loop(sequences: Any, initial_state: Any, mask: Any, training: bool = False) -> Any:
                 options, mask = Options.of(layer), keras.tree.flatten(mask)[0]
                 # Keras goes through the cell's `call`, so one that a subclass has changed must be called here too.
-                own = cells.get(id(layer.cell)) if type(layer.cell).call is OrthogonalCell.call else None
+                own = cells.get(id(layer.cell)) if type(layer.cell).call is BaseCell.call else None
+                assert not isinstance(own, FrozenStack)
                 output, states = run_loop(
                     loop_for(layer.cell), layer.cell, own, options, sequences, initial_state, mask
                 )

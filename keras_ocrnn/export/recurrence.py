@@ -11,12 +11,12 @@ from keras_ocrnn.export import rounding
 from keras_ocrnn.export.loops import Loop
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.activations import LeakyReLU6, modrelu
+from keras_ocrnn.rnn.base_cell import BaseCell
 from keras_ocrnn.rnn.cell import OrthogonalCell
 from keras_ocrnn.rnn.forgetting import Forgetting
 from keras_ocrnn.rnn.roles import Role
-from keras_ocrnn.rnn.sequences import Options
+from keras_ocrnn.rnn.sequences import Options, Outputs, Sequences
 from keras_ocrnn.rnn.step import StepWeights, is_method
-from keras_ocrnn.rnn.traversal import find_cells
 
 _AVERAGER_SCALE = 1 / 16  # A power of two, so that a float file computes the same numbers.
 
@@ -72,21 +72,32 @@ def _with_scaled_averagers(weights: StepWeights, activation: LeakyReLU6, forgett
 
 
 class FrozenCell:
-    """An orthogonal cell's prepared weights as constants, for the cell's own `step`.
+    """A cell's prepared weights as constants, for the cell's own `step`.
 
     Attributes:
         weights: What `cell.prepare` gave, with the parts that we know spelt in operators that every runtime has.
-        matrix: What `cell.recurrent_matrix` gave.
         jumps: Whether the activation is a modReLU with a positive bias.
         state_units: In an integer file, what `run_loop` divides the state by, and else `None`. One scale
             serves all units there, and an averager with a large gain would leave the others few levels.
     """
 
-    def __init__(self, cell: OrthogonalCell, quantize: str | None) -> None:
-        self.matrix = np.array(cell.recurrent_matrix())
+    def __init__(self, weights: StepWeights) -> None:
+        self.weights = weights
         self.jumps = False
         self.state_units: np.ndarray | None = None
+
+    def scan(self, loop: Loop, cell: BaseCell, batch: Sequences, options: Options) -> Outputs:
+        """As `cell.scan` outside training."""
+        return Outputs(*run_loop(loop, cell, self, options, batch.x, batch.initial_state, batch.mask))
+
+
+class FrozenOrthogonalCell(FrozenCell):
+    """That of an orRNN, pdRNN or scoRNN. Its `matrix` is what `cell.recurrent_matrix` gave."""
+
+    def __init__(self, cell: OrthogonalCell, quantize: str | None) -> None:
+        self.matrix = np.array(cell.recurrent_matrix())
         weights = cell.prepare()
+        super().__init__(weights)
         # A subclass's step may use the record in any way, so it gets it as it is.
         if is_method(cell.step, cell, OrthogonalCell.step):
             if quantize == "int8" and cell.forgetting and is_method(cell.prepare, cell, OrthogonalCell.prepare):
@@ -104,22 +115,10 @@ class FrozenCell:
         self.weights = weights
 
 
-def freeze_cells(model: keras.Model, quantize: str | None = None) -> dict[int, FrozenCell]:
-    """Each orthogonal cell of the model, by `id`. Call this outside any graph."""
-    return {id(c): FrozenCell(c, quantize) for c in find_cells(model)}
-
-
-def advice(cells: dict[int, FrozenCell]) -> str:
-    """A likely reason, if there is one, why an export of these cells disagrees with Keras."""
-    if any(cell.jumps for cell in cells.values()):
-        return "A positive modReLU bias makes a jump that magnifies rounding: train with the default `bias_constraint`."
-    return ""
-
-
 def run_loop(
     loop: Loop, cell: Any, frozen: FrozenCell | None, options: Options, x: Any, initial: Any, mask: Any
 ) -> tuple[Any, Any]:
-    """Keras's rules for direction and masks around `loop`, for an orthogonal cell or any other."""
+    """Keras's rules for direction and masks around `loop`, for a cell of ours or any other."""
     batch, from_zero = x.shape[0] or tf.shape(x)[0], initial is None
     if from_zero:
         initial = tf.zeros((batch, cell.units), x.dtype)

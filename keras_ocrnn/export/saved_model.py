@@ -7,10 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ocrnn.export.freeze import frozen, trace
+from keras_ocrnn.export.freeze import advice, freeze_cells, frozen, trace
 from keras_ocrnn.export.interface import Interface
 from keras_ocrnn.export.loops import tensorflow_loop
-from keras_ocrnn.export.recurrence import advice, freeze_cells
 from keras_ocrnn.export.report import Arrays, ExportError, Report, check, latency_ms, tolerance_for
 from keras_ocrnn.export.streaming import Stream
 from keras_ocrnn.files import PathLike, new_output

@@ -9,12 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ocrnn.export.freeze import frozen, replaced, trace
+from keras_ocrnn.export.freeze import FrozenLayers, frozen, replaced, trace
 from keras_ocrnn.export.interface import Interface
 from keras_ocrnn.export.loops import Loop, Step
-from keras_ocrnn.export.recurrence import FrozenCell
 from keras_ocrnn.export.report import Arrays, ExportError, relative_error
 from keras_ocrnn.hope.layers import HOPEDense
+from keras_ocrnn.rnn.rotation.stack import RotationStack
 from keras_ocrnn.rnn.traversal import all_layers
 
 _PROBE_LENGTH = 11
@@ -38,7 +38,7 @@ class Stream:
     itself, which the constructor tests by running the model both ways.
     """
 
-    def __init__(self, interface: Interface, cells: dict[int, FrozenCell], inner_loop: Loop) -> None:
+    def __init__(self, interface: Interface, cells: FrozenLayers, inner_loop: Loop) -> None:
         self.interface, self._cells, self._inner_loop = interface, cells, inner_loop
         layers = all_layers(interface.model)
         # These see another axis than time as their sequence.
@@ -52,6 +52,8 @@ class Stream:
         for layer in self._layers:
             if isinstance(layer, keras.layers.Bidirectional) or getattr(layer, "go_backwards", False):
                 raise _refusal(layer, "it reads the sequence backwards")
+            if isinstance(layer, RotationStack) and not layer.return_sequences:
+                raise _refusal(layer, "it returns a mean over time, unless it has `return_sequences=True`")
         widest = max(interface.specs.values(), key=lambda spec: spec.shape.rank)
         self.timed = [
             name for name, spec in interface.specs.items() if spec.shape.rank > 1 and spec.shape[1] == widest.shape[1]

@@ -13,19 +13,22 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from keras_ocrnn.export import integer
 from keras_ocrnn.export.flatbuffer import File
-from keras_ocrnn.export.freeze import frozen, trace
+from keras_ocrnn.export.freeze import advice, freeze_cells, frozen, trace
 from keras_ocrnn.export.interface import Interface
 from keras_ocrnn.export.loops import Loop, tflite_loop
-from keras_ocrnn.export.recurrence import advice, freeze_cells
 from keras_ocrnn.export.report import Arrays, ExportError, Report, check, latency_ms, tolerance_for
 from keras_ocrnn.export.streaming import Stream
 from keras_ocrnn.files import PathLike, new_output
+from keras_ocrnn.rnn.rotation.cell import RotationRNNCell
+from keras_ocrnn.rnn.rotation.stack import RotationStack
 
 QUANTIZATIONS = ("float16", "dynamic", "int8")
 
 
 def _unrolled_loop(cell: keras.Layer) -> Loop:
     """LiteRT keeps a copy of the weights per unrolled step, and they should fit the cache together."""
+    if isinstance(cell, RotationRNNCell | RotationStack):
+        return tflite_loop  # Their loop is over chunks of steps, and unrolling it would double the file.
     return functools.partial(tflite_loop, unroll=int(np.clip(2**17 // max(cell.count_params(), 1), 1, 16)))
 
 

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
-from helpers import lively, make
+from helpers import lively, make, stirred
 from keras import layers
 
 import keras_ocrnn as ko
@@ -60,7 +60,23 @@ def shared():
     return keras.Model(inputs, layer(layer(inputs) + inputs))
 
 
+def rotations(*stack):
+    """A model whose weights and running statistics have left their first values."""
+    model = stirred(sequential(*stack), 0.03)
+    model(floats(8, 30), training=True)
+    return model
+
+
 STREAMING = {
+    "rotations": (
+        lambda: rotations(
+            ko.RotationRNN(4, return_sequences=True),
+            ko.RotationStack(6, 2, return_sequences=True),
+            layers.RNN(ko.RotationRNNCell(4), return_sequences=True),
+            ko.RotationRNNCell(2, use_bias=False),
+        ),
+        floats,
+    ),
     "layer": (lambda: sequential(rnn(), layers.Dense(4)), floats),
     "spellings": (
         lambda: sequential(
@@ -118,6 +134,12 @@ STREAMING = {
     "several": (several, lambda batch, length: [floats(batch, length), np.ones((batch, 2), "float32")]),
 }
 WHOLE = STREAMING | {
+    "masked rotations": (
+        lambda: rotations(
+            layers.Masking(), layers.Bidirectional(ko.RotationRNN(4, return_sequences=True)), ko.RotationStack(6, 2)
+        ),
+        floats,
+    ),
     "bidirectional": (
         lambda: sequential(
             layers.Masking(), layers.Bidirectional(rnn(return_sequences=True)), layers.Bidirectional(rnn("wrapped"))
