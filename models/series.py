@@ -34,10 +34,10 @@ SETS = {
 }
 
 
-def _cnn():
+def cnn(filters=20):
     stack = []
     for dilation in 1, 2, 4:
-        convolution = layers.Conv1D(20, 5, padding="causal", dilation_rate=dilation)
+        convolution = layers.Conv1D(filters, 5, padding="causal", dilation_rate=dilation)
         stack += [convolution, layers.BatchNormalization(), layers.ReLU()]
     return [*stack, layers.GlobalAveragePooling1D()]
 
@@ -47,16 +47,21 @@ CONTENDERS = {name: lambda cell=cell: [cell(64)] for name, cell in DEFAULT_CELLS
     "orRNN-lossless": lambda: [ko.OrRNNCell(64, memory="lossless")],
     "GRU": lambda: [layers.GRU(32)],
     "LSTM": lambda: [layers.LSTM(28)],
-    "CNN": _cnn,
+    "CNN": cnn,
+    "RotationStack": lambda: [ko.RotationStack(44)],
 }
+
+
+def with_head(body, examples):
+    """A model with an output for each target or class of the examples."""
+    head = layers.Dense(examples.y.shape[1] if examples.y.ndim == 2 else int(examples.y.max()) + 1)
+    return keras.Sequential([keras.Input((None, examples.x.shape[2])), *body, head])
 
 
 def train(contender, examples, epochs, seed):
     keras.utils.set_random_seed(seed)
-    forecast = examples.y.ndim == 2
-    head = layers.Dense(examples.y.shape[1] if forecast else int(examples.y.max()) + 1)
-    model = keras.Sequential([keras.Input((None, examples.x.shape[2])), *CONTENDERS[contender](), head])
-    loss = "mse" if forecast else keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model = with_head(CONTENDERS[contender](), examples)
+    loss = "mse" if examples.y.ndim == 2 else keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     # XLA changes nothing but the time that Keras's own recurrent layers take.
     model.compile("adam", loss, jit_compile=contender in ("GRU", "LSTM"))
     model.fit(*examples, batch_size=32, epochs=epochs, verbose=0)
@@ -140,26 +145,32 @@ def print_forecasts(task, results, contenders):
         print_row(contender, summary(results[FORECAST, contender], digits=3))
 
 
-def main():
-    options = parser(__doc__, cells=tuple(CONTENDERS))
+def parse_options(description, contenders, sets=()):
+    options = parser(description, cells=tuple(contenders))
     options.add_argument("data", type=Path, help="the folder with the sets' files")
-    options.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    if sets:
+        options.add_argument("--sets", nargs="+", choices=sets, default=list(sets))
     options.add_argument("--seeds", type=int, default=3)
     options.add_argument("--validate", action="store_true", help="score on held-out training data, not the test set")
-    options = options.parse_args()
-    part = "validation" if options.validate else "test"
-    folder = options.runs / f"series-{options.data.resolve().name}-{part}{'-quick' * options.quick}"
+    return options.parse_args()
 
+
+def over_seeds(options, recipe, name, run):
+    """`run(seed)` for each seed, taken once and then kept."""
+    part = "validation" if options.validate else "test"
+    folder = options.runs / f"{recipe}-{options.data.resolve().name}-{part}{'-quick' * options.quick}"
+    return [remembered(folder / f"{name}-{seed}.json", functools.partial(run, seed)) for seed in range(options.seeds)]
+
+
+def main():
+    options = parse_options(__doc__, CONTENDERS, SETS)
     tasks = {name: SETS[name].load(options.data, options.validate) for name in options.sets}
     results = {}
     for name, task in tasks.items():
         epochs = 1 if options.quick else SETS[name].epochs
         for contender in options.cells:
             run = functools.partial(measure, contender, task, epochs)
-            results[name, contender] = [
-                remembered(folder / f"{name}-{contender}-{seed}.json", functools.partial(run, seed))
-                for seed in range(options.seeds)
-            ]
+            results[name, contender] = over_seeds(options, "series", f"{name}-{contender}", run)
 
     if classified := {name: task for name, task in tasks.items() if name != FORECAST}:
         print_accuracies(classified, results, options.cells)

@@ -69,6 +69,10 @@ def keywords(folder, validate):
 
 
 def motion_sense(folder, validate):
+    return _standardised(*raw_motion_sense(folder, validate))
+
+
+def raw_motion_sense(folder, validate):
     """Windows without overlap, of people 1 to 18 against the rest. The stream has the scored people's recordings."""
     with np.load(folder / "motion_sense.npz") as data:
         recordings = np.split(data["x"], np.cumsum(data["length"])[:-1])
@@ -90,7 +94,7 @@ def motion_sense(folder, validate):
     known = people <= 18
     scored = known & (people % 4 == 2) if validate else ~known
     stream = joined(np.random.default_rng(0).permutation(np.flatnonzero(scored)))
-    return _standardised(windows(joined(np.flatnonzero(known & ~scored))), windows(stream), stream)
+    return Task(windows(joined(np.flatnonzero(known & ~scored))), windows(stream), stream)
 
 
 def etth1(folder, validate):

@@ -134,6 +134,21 @@ def test_inspect_command(model_and_data, tmp_path, monkeypatch, capsys):
     assert "w.png exists" in capsys.readouterr().err
 
 
+def test_rotations_are_recorded_and_inspected(model_and_data, tmp_path, capsys):
+    _, x, y = model_and_data
+    stack = ko.RotationStack(4, 2)
+    model = keras.Sequential([keras.Input((9, 2)), ko.RotationRNN(4, return_sequences=True), stack])
+    model.compile("adam", "mse")
+    model.fit(x, y, verbose=0, callbacks=[diagnostics.Recorder(tmp_path, x=x)])
+    (row,) = csv.DictReader((tmp_path / "fit-1" / "summary.csv").read_text().splitlines())
+    longest = float(keras.ops.max(stack.time_constants()[1]))
+    assert float(row["stack_0/block_1_longest_time_constant"]) == pytest.approx(longest)
+    assert float(row["cell_0/spectral_radius"]) == pytest.approx(1)
+    model.save(tmp_path / "model.keras")
+    assert main(["inspect", str(tmp_path / "model.keras")]) == 0
+    assert f"block 1 longest time constant   {longest:.6g}" in capsys.readouterr().out
+
+
 def test_tasks_are_as_the_thesis_describes():
     x, y = ko.tasks.copying(500, 10, symbols=5, seed=1)
     digits = x.argmax(2)

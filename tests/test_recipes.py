@@ -82,6 +82,43 @@ def test_the_series_are_split_by_person_and_by_time(validate, series):
     assert recipe.trivial_scores(forecast) == pytest.approx(expected, abs=1e-3)
 
 
+def test_the_best_recipe_keeps_to_its_budget_and_distorts_only_time(recipe, series):
+    import series_best
+
+    assert recipe("series_best", series, "--cells", "RotationStack", "--seeds", 1, "--sets", "FordA")[3:] == [
+        "RotationStack"
+    ]
+    for name, (features, classes) in {"HAR": (9, 6), "keywords": (10, 8), "FordA": (1, 2)}.items():
+        for body in series_best.CONTENDERS.values():
+            stack = [keras.Input((None, features)), *body(series_best.RECIPES[name]), keras.layers.Dense(classes)]
+            assert sum(np.prod(w.shape) for w in keras.Sequential(stack).trainable_weights) <= 12_000
+    ramp = np.tile(np.arange(101, dtype="float32")[:, None], (50, 1, 1))
+    moved = series_best.distorted(ramp, series_best.Recipe(1, 5, 0.2, {}), np.random.default_rng(0))[..., 0]
+    assert np.ptp(moved[:, 50]) == 10
+    assert 0.15 < np.abs(np.log(np.diff(moved[:, 20:80]))).max() < 0.2001
+
+
+def test_vital_signs_scale_their_rates_with_the_speed(recipe, tmp_path):
+    import vital_signs
+
+    beats = np.sin(2 * np.pi * 1.5 * np.arange(8000) / 125)
+    x, y = np.tile(beats[:, None], (4, 1, 2)), np.random.default_rng(0).normal([90, 15, 98], 0.01, (4, 64, 3))
+    np.savez(tmp_path / "bidmc.npz", x_train=x, y_train=y, x_test=x, y_test=y, subject_train=list("aabc"))
+    train, held_out = vital_signs.load(tmp_path, validate=True)
+    assert len(train.signals) == len(held_out.signals) == 2
+    windows, rates = vital_signs.random_windows(train, 20, np.random.default_rng(0))
+    assert_close(np.abs(np.fft.rfft(windows, 75_000, 1)).sum(2).argmax(1) / 10, rates[:, 0], 0.01)
+    assert recipe("vital_signs", tmp_path, "--cells", "RotationStack", "--seeds", 1)[2:] == [
+        "training mean",
+        "RotationStack",
+    ]
+
+
+def test_activity_on_noise(recipe, series):
+    rows = recipe("activity", series, "--publish", series / "published")
+    assert rows[2:] == ["most frequent class", "Keras", "model.tflite", "step.tflite", "step_int8.tflite"]
+
+
 def test_retraction_gap(recipe):
     assert recipe("retraction_gap", "--cells", "scoRNN")[2:] == ["scoRNN"] * 2
 
@@ -92,6 +129,10 @@ def noise(tmp_path, rng):
     images, labels = rng.integers(256, size=(96, 28, 28), dtype=np.uint8), rng.integers(10, size=96)
     np.savez(tmp_path / "noise.npz", x_train=images, y_train=labels, x_test=images[:8], y_test=labels[:8])
     return tmp_path / "noise.npz"
+
+
+def test_rotation_mnist_on_noise(recipe, noise):
+    assert recipe("rotation_mnist", noise)[2:] == ["most frequent digit", "RotationStack"]
 
 
 def test_hope_on_noise(recipe, noise, tmp_path):
@@ -172,7 +213,8 @@ def test_every_stored_file_gives_its_recorded_output(path):
         loaded = tf.saved_model.load(path / "1")
         found = loaded.signatures["serving_default"](**inputs)
     elif path.stem.startswith("step"):
-        found = ko.export.StreamingRunner(path).run(inputs["input"])[:, -1]
+        steps = ko.export.StreamingRunner(path).run(inputs["input"])
+        found = steps.mean(1) if path.parent.name == "activity" else steps[:, -1]
     else:
         found = Interpreter(model_path=str(path)).get_signature_runner()(**inputs)
     assert_close(found, expected, 0.1 if path.stem.endswith(("int8", "dynamic")) else 2e-4)

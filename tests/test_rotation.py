@@ -188,8 +188,8 @@ def test_fit_finds_a_resonance(model_class, rng):
     model = model_class([keras.Input((60, 1)), layer])
     model.compile(keras.optimizers.Adam(0.01), "mse")
     model.fit(np.tile(x, (40, 1, 1)), np.tile(y, (40, 1, 1)), batch_size=8, verbose=0)
-    assert_close(layer.cell.angles(), [0.6], 0.01)
-    assert_close(layer.cell.time_constants(), [-1 / np.log(0.9)] * 2, 0.02)
+    assert_close(layer.cell.angles(), np.array([0.6]), 0.01)
+    assert_close(layer.cell.time_constants(), np.full(2, -1 / np.log(0.9)), 0.02)
 
 
 @every_spelling

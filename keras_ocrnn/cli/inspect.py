@@ -14,22 +14,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace an existing picture")
 
 
+def _print_numbers(title: str, numbers: dict[str, float]) -> None:
+    print(title)
+    for name, value in numbers.items():
+        print(f"  {name.replace('_', ' '):{max(map(len, numbers)) + 1}} {value:.6g}")
+
+
 def run(options: argparse.Namespace) -> None:
     from keras_ocrnn import diagnostics
     from keras_ocrnn.applications.store import read_network
     from keras_ocrnn.diagnostics import plots
     from keras_ocrnn.files import new_output, read_arrays
-    from keras_ocrnn.rnn.traversal import find_cells
+    from keras_ocrnn.rnn.traversal import find_cells, find_stacks
 
     model = read_network(options.model)
-    cells = find_cells(model)
-    if not cells:
+    cells, stacks = find_cells(model), find_stacks(model)
+    if not cells and not stacks:
         raise ValueError(f"{options.model} has no orthogonal layer.")
-    titles = [f"cell {index}: {type(cell).__name__}({cell.units}), {cell.update}" for index, cell in enumerate(cells)]
+    if options.plot and not cells and not options.data:
+        raise ValueError("Of a `RotationStack`, `--plot` draws only the gradient over time, which needs `--data`.")
+    titles = [
+        f"cell {index}: {type(cell).__name__}({cell.units}), {getattr(cell, 'update', 'exact')}"
+        for index, cell in enumerate(cells)
+    ]
     for title, cell in zip(titles, cells, strict=True):
-        print(title)
-        for name, value in diagnostics.summary(cell).items():
-            print(f"  {name.replace('_', ' '):20} {value:.6g}")
+        _print_numbers(title, diagnostics.summary(cell))
+    for index, stack in enumerate(stacks):
+        _print_numbers(f"stack {index}: RotationStack({stack.units}, {stack.depth})", diagnostics.time_scales(stack))
     norms = None
     if options.data:
         x = read_arrays(options.data)

@@ -10,6 +10,7 @@ from keras_ocrnn.diagnostics.spectra import (
     pseudospectrum,
     spectrum,
     summary,
+    time_scales,
 )
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "pseudospectrum",
     "spectrum",
     "summary",
+    "time_scales",
 ]

@@ -10,13 +10,13 @@ import numpy as np
 
 from keras_ocrnn.diagnostics import plots
 from keras_ocrnn.diagnostics.gradients import gradient_norms
-from keras_ocrnn.diagnostics.spectra import summary
+from keras_ocrnn.diagnostics.spectra import summary, time_scales
 from keras_ocrnn.files import PathLike, new_output
-from keras_ocrnn.rnn.traversal import find_cells
+from keras_ocrnn.rnn.traversal import find_cells, find_stacks
 
 
 class Recorder(keras.callbacks.Callback):
-    """Records each orthogonal cell's `summary` and pseudospectrum at the end of epochs.
+    """Records each cell's `summary` and pseudospectrum, and each stack's `time_scales`, at the end of epochs.
 
     Each `fit` writes to a new folder `fit-1`, `fit-2`, ... inside `log_dir`. Cells are numbered as
     `ko.find_cells` lists them.
@@ -62,6 +62,9 @@ class Recorder(keras.callbacks.Callback):
             if np.isfinite(matrix).all():  # What to do about a diverged run is for other callbacks to say.
                 numbers |= {f"cell_{index}/{name}": value for name, value in summary(matrix).items()}
                 figures[f"cell_{index}_pseudospectrum"] = plots.plot_pseudospectrum(matrix)
+        for index, stack in enumerate(find_stacks(self.model)):
+            if np.isfinite(list((scales := time_scales(stack)).values())).all():
+                numbers |= {f"stack_{index}/{name}": value for name, value in scales.items()}
         if self.x is not None and numbers:
             figures["gradient_norms"] = plots.plot_gradient_norms(gradient_norms(self.model, self.x, self.y))
         pictures = {name: plots.to_png(figure) for name, figure in figures.items()}

@@ -1,4 +1,4 @@
-"""Measures of one recurrent matrix. Each takes a real square matrix, or a cell, layer or model with one cell."""
+"""Measures of a recurrence. A `source` is a real square matrix, or a cell, layer or model with one cell."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_ocrnn import orthogonal
 from keras_ocrnn.diagnostics.resolvent import Resolvent
+from keras_ocrnn.rnn.rotation.stack import RotationStack
 from keras_ocrnn.rnn.traversal import find_cells
 
 MAX_GRID = 2000
@@ -106,4 +107,14 @@ def summary(source: Any) -> dict[str, float]:
         "smallest_modulus": float(moduli.min()),
         "spectral_radius": float(moduli.max()),
         "kreiss_constant": kreiss_constant(matrix),
+    }
+
+
+def time_scales(stack: RotationStack) -> dict[str, float]:
+    """The shortest, the median and the longest time constant of each block, in steps."""
+    by_block = np.percentile(keras.ops.convert_to_numpy(stack.time_constants()), [0, 50, 100], axis=1).T
+    return {
+        f"block_{block}_{name}_time_constant": float(value)
+        for block, values in enumerate(by_block)
+        for name, value in zip(("shortest", "median", "longest"), values, strict=True)
     }

@@ -151,7 +151,7 @@ class FrozenStack:
             # In an integer file one scale serves all units, so each plane's states are brought to the same size.
             sizes = np.sqrt(np.maximum((mean**2 + variance).reshape(-1, 2).max(1), 1e-12)).repeat(2)
             scale = np.array(stage.running.inverse_deviation() * stage.gain)
-            reading = _Reading(scale * sizes, np.array(stage.offset) - mean * scale, np.float32(stage.slopes))
+            reading = _Reading(scale * sizes, np.array(stage.offset) - mean * scale, np.array(stage.slopes, "float32"))
             rotations = FrozenRotations(parts.block_planes(block), parts.kernel(block) / sizes, None, quantize)
             self._blocks.append((rotations, reading))
 

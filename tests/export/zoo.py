@@ -136,7 +136,7 @@ STREAMING = {
 WHOLE = STREAMING | {
     "masked rotations": (
         lambda: rotations(
-            layers.Masking(), layers.Bidirectional(ko.RotationRNN(4, return_sequences=True)), ko.RotationStack(6, 2)
+            layers.Masking(), ko.RotationRNN(4, return_sequences=True, go_backwards=True), ko.RotationStack(6, 2)
         ),
         floats,
     ),

@@ -6,7 +6,7 @@ Units 2k and 2k + 1 are the real and the imaginary part of plane k, which a step
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -14,6 +14,8 @@ from keras import ops
 
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.retention import Retention
+
+_Ends: TypeAlias = float | list[float]
 
 # The rows of an origin and of its shifts.
 TIME, ANGLE = range(2)
@@ -95,8 +97,8 @@ class LogSpaced(keras.initializers.Initializer):
     """Values from `low` to `high` along the last axis, evenly spaced in their logarithm.
 
     Args:
-        low: The lower end, above zero.
-        high: The upper end.
+        low: The lower end, above zero. For a `RotationStack` it may be a list, with one for each block.
+        high: The upper end, likewise.
         scattered: Whether to put them in a fixed order that has nothing to do with their size.
 
     Example:
@@ -106,21 +108,25 @@ class LogSpaced(keras.initializers.Initializer):
     ```
     """
 
-    def __init__(self, low: float, high: float, scattered: bool = False) -> None:
-        if not 0 < low <= high < math.inf:
+    def __init__(self, low: _Ends, high: _Ends, scattered: bool = False) -> None:
+        if not np.all(np.greater(low, 0) & np.less_equal(low, high) & np.isfinite(high)):
             raise ValueError(f"Expected 0 < `low` <= `high`. Received: low={low}, high={high}")
-        self.low, self.high, self.scattered = low, high, scattered
+        self.low, self.high, self.scattered = np.array(low, float), np.array(high, float), scattered
 
     def __call__(self, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
         count = shape[-1]
         places = np.arange(count)
         if self.scattered:
             places = np.argsort(np.argsort((places * (math.sqrt(5) - 1) / 2 + 0.3) % 1))
-        values = self.low * (self.high / self.low) ** ((places + 0.5) / count)
+        if any(ends.shape not in ((), tuple(shape[:-1])) for ends in (self.low, self.high)):
+            raise ValueError(
+                f"A list of ends needs one for each block. Received: {self.get_config()} for shape {shape}"
+            )
+        values = self.low[..., None] * (self.high / self.low)[..., None] ** ((places + 0.5) / count)
         return ops.convert_to_tensor(np.broadcast_to(values, shape), dtype or keras.config.floatx())
 
-    def get_config(self) -> dict[str, float | bool]:
-        return {"low": self.low, "high": self.high, "scattered": self.scattered}
+    def get_config(self) -> dict[str, _Ends | bool]:
+        return {"low": self.low.tolist(), "high": self.high.tolist(), "scattered": self.scattered}
 
 
 def time_constant_initializer_for(identifier: object) -> keras.Initializer:

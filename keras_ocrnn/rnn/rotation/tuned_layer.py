@@ -1,4 +1,4 @@
-"""A lone layer of rotations on the kernels, as one TensorFlow operation. It is a block that reads its input as it is."""
+"""A lone layer of rotations on the kernels, as one TensorFlow operation: a block that reads its input as it is."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -106,7 +106,7 @@ class _Pass:
         x, initial, mask, dropout = self.batch
         scratch = padded(self.parts, 3, CHUNK, max(shape))
         return _Problem(
-            x, or_absent(mask, "bool"), *map(or_absent, (initial, dropout)), reading, weights, factors, scratch
+            x, or_absent(mask, "bool"), or_absent(initial), or_absent(dropout), reading, weights, factors, scratch
         )
 
     def forward(self, keep_states: bool) -> tuple[np.ndarray, np.ndarray]:

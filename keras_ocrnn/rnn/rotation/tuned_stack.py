@@ -101,7 +101,7 @@ def run(
         if not training:
             return [start(arrays).predict()]
         result, saved = start(arrays).forward(updating)
-        return [*result, *saved]
+        return [result.output, result.statistics, *saved]
 
     def backward(*arrays: np.ndarray) -> list[np.ndarray]:
         if not training:
