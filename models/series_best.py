@@ -27,7 +27,7 @@ class Recipe(NamedTuple):
 RECIPES = {
     "HAR": Recipe(20, 12, 0.15, {"units": 64}),
     "keywords": Recipe(60, 5, 0.15, {"units": 64}),
-    "FordA": Recipe(30, 100, 0.0, {"units": 64, "dropout": 0.03, "angle_initializer": ko.LogSpaced(0.04, 1)}),
+    "FordA": Recipe(60, 100, 0.0, {"units": 64, "dropout": 0.03, "angle_initializer": ko.LogSpaced(0.04, 1)}),
 }
 CONTENDERS = {
     "RotationStack": lambda recipe: [ko.RotationStack(**recipe.stack)],

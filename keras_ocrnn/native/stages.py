@@ -52,6 +52,14 @@ def _advance(_: Context, counters: types.Array, index: types.Type, expected: typ
 
 
 @routine
+def share(progress: np.ndarray, part: int, items: int, backwards: bool) -> range:
+    """The numbers of the items that belong to a part."""
+    parts = len(progress) - _PARTS
+    first, stop = items * part // parts, items * (part + 1) // parts
+    return range(stop - 1, first - 1, -1) if backwards else range(first, stop, 1)
+
+
+@routine
 def take(progress: np.ndarray, thread: int, stages: int) -> tuple[int, int]:
     """A stage and a part of it to work on. The part is -1 if the job is done, or if the wait is getting long."""
     parts, stage = len(progress) - _PARTS, 0
@@ -81,14 +89,17 @@ def open_next(progress: np.ndarray, stage: int) -> None:
     _advance(progress, _OPEN, stage)
 
 
-def run(kernel: Callable[..., bool], parts: int, *arguments: object) -> None:
-    """Runs a job. `kernel(progress, thread, *arguments)` works until `take` gives no part, and tells if it is done."""
-    progress = np.zeros(_PARTS + parts, np.int32)
+def run(kernel: Callable[..., bool], workers: int, *arguments: object, parts: int | None = None) -> None:
+    """Runs a job. `kernel(progress, thread, *arguments)` works until `take` gives no part, and tells if it is done.
+
+    By default a stage has one part for each worker.
+    """
+    progress = np.zeros(_PARTS + (parts or workers), np.int32)
 
     def work(thread: int) -> None:
         while not kernel(progress, thread, *arguments):
             time.sleep(_PAUSE_SECONDS)
 
-    for thread in range(1, parts):
+    for thread in range(1, workers):
         threads.start(work, thread)
     work(0)

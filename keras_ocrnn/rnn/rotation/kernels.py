@@ -56,7 +56,7 @@ class Sums(NamedTuple):
 
 def thread_count(rows: int, length: int, kernel: np.ndarray) -> int:
     """For a batch that goes through this kernel. Reading and turning cost about as much as 24 more of its rows."""
-    return threads.count(4 * rows * length * (len(kernel) + 24) * max(kernel.shape[1], LANES), rows)
+    return threads.count(3 * rows * length * (len(kernel) + 24) * max(kernel.shape[1], LANES), rows)
 
 
 @inline
@@ -75,6 +75,11 @@ def _dropped(value: _Lanes, dropout: np.ndarray, j: int) -> _Lanes:
 
 
 @inline
+def _turned(h: _Lanes, own: _Lanes, partner: _Lanes, plus: _Lanes) -> _Lanes:
+    return swap_pairs(h) * partner + (h * own + plus)
+
+
+@inline
 def _flushed(value: _Lanes) -> _Lanes:
     return if_less(magnitude(value), _TINY, 0.0, value)
 
@@ -87,18 +92,37 @@ def _add_rows(sums: np.ndarray, partial: np.ndarray, width: int) -> None:
 
 
 @routine
+def fetch(chunk: np.ndarray, first: int, count: int) -> None:
+    """Starts to bring steps into the cache. They may lie before or after the chunk."""
+    for j in range(0, count * chunk.shape[1] if len(chunk) else 0, _CACHE_LINE):
+        prefetch(at(chunk, first, j))
+
+
+@routine
 def _product(
     shape: tuple[int, int, int], a: np.ndarray, b: np.ndarray, c: np.ndarray, chunks: tuple[np.ndarray, ...], ahead: int
 ) -> None:
     """`c = a @ b` for (rows, columns, depth). Meanwhile it fetches the steps `ahead` of those in `chunks`."""
     rows, columns, depth = shape
+    a_row, b_row, c_row = a.shape[1], b.shape[1], c.shape[1]
     for first in range(0, rows, TILE_ROWS):
         count = min(TILE_ROWS, rows - first)
         for chunk in literal_unroll(chunks):
-            for j in range(0, count * chunk.shape[1] if len(chunk) else 0, _CACHE_LINE):
-                prefetch(at(chunk, first + ahead, j))
-        a_row, b_row, c_row = a.shape[1], b.shape[1], c.shape[1]
+            fetch(chunk, first + ahead, count)
         matmul(count, columns, depth, at(a, first, 0), a_row, 1, at(b, 0, 0), b_row, at(c, first, 0), c_row, False)
+
+
+@routine
+def _add_transposed_product(
+    shape: tuple[int, int, int], a: np.ndarray, b: np.ndarray, c: np.ndarray, chunk: np.ndarray
+) -> None:
+    """`c += a.T @ b` for (rows, columns, depth). Meanwhile it fetches the chunk before `chunk`."""
+    rows, columns, depth = shape
+    a_row, b_row, c_row = a.shape[1], b.shape[1], c.shape[1]
+    for first in range(0, rows, TILE_ROWS):
+        count = min(TILE_ROWS, rows - first)
+        fetch(chunk, depth * first // rows - CHUNK, depth * count // rows + 1)
+        matmul(count, columns, depth, at(a, 0, first), 1, a_row, at(b, 0, 0), b_row, at(c, first, 0), c_row, True)
 
 
 @routine
@@ -117,19 +141,6 @@ def read(source: Source, target: np.ndarray) -> None:
         for t in range(len(live)):
             if not live[t]:
                 store(at(target, t, j), room - j, _zero(reading))
-
-
-@routine
-def add_up(source: Source, totals: np.ndarray, scratch: np.ndarray) -> None:
-    """Adds the chunk as it is read, summed over its steps, to `totals`, `(1, width)`."""
-    steps, width, operand = len(source.values), source.width, scratch[0]
-    read(source, operand)
-    for j in range(0, width, LANES):
-        total = _zero(operand)
-        for t in range(steps):
-            total = total + _vector(operand, t, j)
-        store(at(operand, 0, j), LANES, total)
-    _add_rows(totals, operand, width)
 
 
 @routine
@@ -173,15 +184,25 @@ def forward(source: Source, turn: Turn, states: np.ndarray, moments: np.ndarray,
     operand, inputs = scratch[0], scratch[1]
     if not _is_skipped(live):
         read(source, operand)
-        _product((steps, n, width), operand, weights, inputs, (source.values, states), steps)
+        _product((steps, n, width), operand, weights, inputs, (source.values, states), CHUNK)
     for j in range(0, n, LANES):
         own = _dropped(_vector(factors, OWN, j), state_dropout, j)
         partner = _dropped(_vector(factors, PARTNER, j), state_dropout, j)
         bias, h = _vector(factors, BIAS, j), load(at(state, j), n - j)
         total = squares = _zero(factors)
-        for t in range(steps):
+        # Each step waits for the one before, so where none is masked the state takes two at once.
+        in_pairs = 0 if len(live) or not len(states) else steps // 2 * 2
+        own_twice, partner_twice = own * own - partner * partner, own * partner * 2.0
+        for t in range(0, in_pairs, 2):
+            first, second = _vector(inputs, t, j) + bias, _vector(inputs, t + 1, j) + bias
+            between = _turned(h, own, partner, first)
+            h = _turned(h, own_twice, partner_twice, _turned(first, own, partner, second))
+            total, squares = total + (between + h), squares + (between * between + h * h)
+            store(at(states, t, j), states.shape[1] - j, between)
+            store(at(states, t + 1, j), states.shape[1] - j, h)
+        for t in range(in_pairs, steps):
             if len(live) == 0 or live[t]:
-                h = swap_pairs(h) * partner + (h * own + (_vector(inputs, t, j) + bias))
+                h = _turned(h, own, partner, _vector(inputs, t, j) + bias)
                 total, squares = total + h, squares + h * h
             if len(states):
                 store(at(states, t, j), states.shape[1] - j, h)
@@ -242,14 +263,8 @@ def backward(
 
     if not _is_skipped(live):
         read(source, operand)
-        # The operand goes in transposed, by its strides.
-        matmul(
-            width, n, steps,
-            at(operand, 0, 0), 1, operand.shape[1],
-            at(for_inputs, 0, 0), for_inputs.shape[1],
-            at(sums.for_weights, 0, 0), sums.for_weights.shape[1], True,
-        )  # fmt: skip
-        _product((steps, width, n), for_inputs, transposed, operand, (source.values, states, gradient), -CHUNK)
+        _add_transposed_product((width, n, steps), operand, for_inputs, sums.for_weights, states)
+        _product((steps, width, n), for_inputs, transposed, operand, (source.values, gradient, for_z), -CHUNK)
     read_backward(source, operand, for_z, sums.for_reading, partial)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_ocrnn.native import stages
-from keras_ocrnn.native.simd import LANES, job, routine
+from keras_ocrnn.native.simd import job, routine
 from keras_ocrnn.rnn.rotation import kernels, network, normalization, tables
 from keras_ocrnn.rnn.rotation.kernels import CHUNK, Source, Sums, Turn, Upstream
 
@@ -28,11 +28,14 @@ class Problem(NamedTuple):
 
 
 class Space(NamedTuple):
-    """What every pass works in. All but the last are padded to a width that holds the features and the units."""
+    """What every pass works in. The width holds the features and the units, and is padded."""
 
     weights: np.ndarray  # (depth, width, width)
     factors: np.ndarray  # (depth, 4, width)
-    scratch: np.ndarray  # (parts, 4, CHUNK, width)
+    scratch: np.ndarray  # (parts, 3, CHUNK, width)
+    # The states of one chunk are in the middle, so that fetching ahead never touches those of another thread.
+    chunk: np.ndarray  # (parts, 3, CHUNK, units), widened to whole vectors
+    ones: np.ndarray  # (1, width)
     carried: np.ndarray  # (parts, depth, width)
     stage_sums: np.ndarray  # (depth + 1, parts, 2, width) in float64
 
@@ -46,7 +49,8 @@ class Saved(NamedTuple):
 
 class Output(NamedTuple):
     y: np.ndarray  # (batch, length, units), or (batch, 0, units) for a mean over time
-    totals: np.ndarray  # (batch, 1, units) in float64: for that mean
+    # ReLU is its slope times z, so the sums that the backward pass needs of each row give its mean too.
+    row_sums: np.ndarray  # (batch, 2, units) in float64: `Sums.for_reading` for a gradient of ones
     statistics: np.ndarray  # A copy of the problem's, to update.
 
 
@@ -60,12 +64,7 @@ class Gradients(NamedTuple):
     to_values: np.ndarray  # (3, width), padded
     for_weights: np.ndarray  # (depth, parts, width, width), padded
     for_factors: np.ndarray  # (depth, parts, 3, width) in float64
-
-
-@routine
-def _rows(p: Problem, space: Space, part: int) -> range:
-    parts = len(space.scratch)
-    return range(len(p.x) * part // parts, len(p.x) * (part + 1) // parts)
+    pooled: bool  # Whether the output is a mean over time.
 
 
 @routine
@@ -118,35 +117,35 @@ def _turn(p: Problem, space: Space, block: int, part: int, fresh: bool) -> Turn:
 
 
 @routine
-def _put_out(source: Source, out: Output, b: int, start: int, scratch: np.ndarray) -> None:
+def _put_out(source: Source, space: Space, out: Output, b: int, start: int, part: int) -> None:
     if out.y.shape[1]:
         kernels.read(source, out.y[b, start : start + CHUNK])
     else:
-        kernels.add_up(source, out.totals[b], scratch)
+        kernels.read_backward(source, space.ones, space.scratch[part, 1], out.row_sums[b], space.scratch[part, 0])
 
 
 @routine
-def _predict_part(p: Problem, space: Space, readings: np.ndarray, out: Output, part: int) -> None:
+def _predict_part(p: Problem, space: Space, readings: np.ndarray, out: Output, rows: range, thread: int) -> None:
     """Takes each chunk through all blocks, so that no states are stored."""
-    length, depth, scratch = p.x.shape[1], len(p.shifts), space.scratch[part]
+    length, depth, scratch = p.x.shape[1], len(p.shifts), space.scratch[thread]
     no_moments = space.stage_sums[0, 0, :0]
-    for b in _rows(p, space, part):
+    for b in rows:
         for start in range(0, length, CHUNK):
-            steps, room = min(CHUNK, length - start), -(-p.kernel.shape[1] // LANES) * LANES
-            states = scratch[3].reshape(-1)[: steps * room].reshape(steps, room)
+            states = space.chunk[thread, 1, : length - start]
             for block in range(depth):
-                turn = _turn(p, space, block, part, start == 0)
+                turn = _turn(p, space, block, thread, start == 0)
                 kernels.forward(_source(p, readings, block, states, b, start), turn, states, no_moments, scratch)
-            _put_out(_source(p, readings, depth, states, b, start), out, b, start, scratch)
+            _put_out(_source(p, readings, depth, states, b, start), space, out, b, start, thread)
 
 
 @routine
-def _forward_part(p: Problem, space: Space, saved: Saved, out: Output, stage: int, part: int) -> None:
-    for b in _rows(p, space, part):
+def _forward_part(p: Problem, space: Space, saved: Saved, out: Output, stage: int, part: int, rows: range) -> None:
+    for b in rows:
         for start in range(0, p.x.shape[1], CHUNK):
             source = _saved_source(p, saved, stage, b, start)
             if stage == len(p.shifts):
-                _put_out(source, out, b, start, space.scratch[part])
+                kernels.fetch(source.values, CHUNK, len(source.values))
+                _put_out(source, space, out, b, start, part)
             else:
                 turn, states = _turn(p, space, stage, part, start == 0), saved.states[stage, b, start : start + CHUNK]
                 kernels.forward(source, turn, states, space.stage_sums[stage + 1, part], space.scratch[part])
@@ -160,7 +159,7 @@ def predict(progress: np.ndarray, thread: int, p: Problem, space: Space, reading
         if part < 0:
             return step == 2
         if step:
-            _predict_part(p, space, readings, out, part)
+            _predict_part(p, space, readings, out, stages.share(progress, part, len(p.x), False), thread)
         elif part == 0:
             _fill_blocks(p, space, False)
             for stage in range(len(readings)):
@@ -179,12 +178,13 @@ def forward(
         step, part = stages.take(progress, thread, count)
         if part < 0:
             return step == count
+        rows = stages.share(progress, part, len(p.x), False)
         if step:
-            _forward_part(p, space, saved, out, step - 1, part)
+            _forward_part(p, space, saved, out, step - 1, part, rows)
         else:
             if part == 0:
                 _fill_blocks(p, space, False)
-            for b in _rows(p, space, part):
+            for b in rows:
                 kernels.add_moments(p.x[b], p.mask[b], space.stage_sums[0, part])
         if stages.finish(progress, step):
             if step < count - 1:
@@ -195,23 +195,30 @@ def forward(
 
 @routine
 def _backward_part(
-    p: Problem, space: Space, saved: Saved, upstream: np.ndarray, found: Gradients, stage: int, part: int
+    p: Problem, space: Space, saved: Saved, upstream: np.ndarray, found: Gradients, stage: int, part: int, rows: range
 ) -> None:
     """Stage -1 finishes the gradient for the input."""
-    length, scratch, for_reading = p.x.shape[1], space.scratch[part], space.stage_sums[stage, part]
-    for b in _rows(p, space, part):
+    length, depth = p.x.shape[1], len(p.shifts)
+    scratch, for_reading = space.scratch[part], space.stage_sums[stage, part]
+    for b in rows:
         for start in range((length - 1) // CHUNK * CHUNK, -1, -CHUNK):
             source, stop = _saved_source(p, saved, max(stage, 0), b, start), start + CHUNK
-            for_z, for_x = found.for_z[b, start:stop], found.x[b, start:stop]
-            if stage == len(p.shifts):
+            gradient = for_z = found.for_z[b, start:stop]
+            for_x = found.x[b, start:stop]
+            if stage >= depth - 1:
+                # Working this gradient out again for the last block takes less time than storing it.
+                gradient = space.chunk[part, 1, : length - start]
                 arriving = upstream[b, start:stop] if upstream.shape[1] > 1 else upstream[b]
-                kernels.read_backward(source, arriving, for_z, for_reading, scratch[0])
+                output, sums_once = _saved_source(p, saved, depth, b, start), for_reading[: 2 * (stage == depth)]
+                kernels.read_backward(output, arriving, gradient, sums_once, scratch[0])
+            if stage == depth:
+                kernels.fetch(source.values, -CHUNK, len(source.values))
             elif stage < 0:
                 kernels.input_backward(source, found.to_values, for_x)
             else:
                 states = saved.states[stage, b]
                 before = states[start - 1] if start else states[0, :0]
-                arrived = Upstream(before, states[start:stop], for_z, found.to_values)
+                arrived = Upstream(before, states[start:stop], gradient, found.to_values)
                 sums = Sums(found.for_weights[stage, part], found.for_factors[stage, part], for_reading)
                 turn = _turn(p, space, stage, part, stop >= length)
                 kernels.backward(source, turn, arrived, for_z if stage else for_x, sums, scratch)
@@ -221,7 +228,10 @@ def _backward_part(
 def backward(
     progress: np.ndarray, thread: int, p: Problem, space: Space, saved: Saved, upstream: np.ndarray, found: Gradients
 ) -> bool:
-    """The gradients. For a mean over time, `upstream` has one step: the gradient for each live one."""
+    """The gradients. For a mean over time, `upstream` has one step: the gradient for each live one.
+
+    The caller has then filled the last stage's sums, from `Output.row_sums`.
+    """
     depth = len(p.shifts)
     while True:
         step, part = stages.take(progress, thread, depth + 2)
@@ -230,7 +240,8 @@ def backward(
         stage = depth - step
         if step == 0 and part == 0:
             _fill_blocks(p, space, True)
-        _backward_part(p, space, saved, upstream, found, stage, part)
+        if stage < depth or not found.pooled:
+            _backward_part(p, space, saved, upstream, found, stage, part, stages.share(progress, part, len(p.x), True))
         if stage < 0:
             for block in range(part, depth, len(space.scratch)):
                 first, stop = _channels(p, block)

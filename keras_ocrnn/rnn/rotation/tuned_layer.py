@@ -35,12 +35,12 @@ def _source(p: _Problem, b: int, start: int) -> Source:
 
 @job
 def _forward(progress: np.ndarray, thread: int, p: _Problem, states: np.ndarray, final: np.ndarray) -> bool:
-    (rows, length, _), parts, no_moments = p.x.shape, len(p.scratch), p.factors[:0]
+    (rows, length, _), no_moments = p.x.shape, p.factors[:0]
     while True:
         step, part = stages.take(progress, thread, 1)
         if part < 0:
             return step == 1
-        for b in range(rows * part // parts, rows * (part + 1) // parts):
+        for b in stages.share(progress, part, rows, False):
             turn = Turn(p.weights, p.factors, p.state_dropout[b], final[b])
             for start in range(0, length, CHUNK):
                 stop = start + CHUNK
@@ -61,13 +61,13 @@ class _Gradients(NamedTuple):
 
 @job
 def _backward(progress: np.ndarray, thread: int, p: _Problem, states: np.ndarray, found: _Gradients) -> bool:
-    (rows, length, _), parts = p.x.shape, len(p.scratch)
+    rows, length, _ = p.x.shape
     while True:
         step, part = stages.take(progress, thread, 1)
         if part < 0:
             return step == 1
         sums = Sums(found.for_weights[part], found.for_factors[part], found.for_factors[part, :0])
-        for b in range(rows * part // parts, rows * (part + 1) // parts):
+        for b in stages.share(progress, part, rows, True):
             turn = Turn(p.weights, p.factors, p.state_dropout[b], found.state[b])
             for start in range((length - 1) // CHUNK * CHUNK, -1, -CHUNK):
                 stop = start + CHUNK

@@ -9,7 +9,7 @@ from keras_ocrnn.native.recycling import recycled
 from keras_ocrnn.native.simd import LANES, empty, padded
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.rotation import network, stack_kernels
-from keras_ocrnn.rnn.rotation.kernels import CHUNK, thread_count
+from keras_ocrnn.rnn.rotation.kernels import CHUNK, OFFSET, SCALE, thread_count
 from keras_ocrnn.rnn.rotation.network import Batch, Network, Weights
 from keras_ocrnn.rnn.rotation.stack_kernels import Gradients, Output, Problem, Saved, Space
 from keras_ocrnn.rnn.sequences import Sequences, check_shapes
@@ -37,35 +37,42 @@ class Pass:
         self.space = Space(
             weights=padded(self.depth, self.width, self.width),
             factors=padded(self.depth, 4, self.units),
-            scratch=padded(self.parts, 4, CHUNK, self.width),
+            scratch=padded(self.parts, 3, CHUNK, self.width),
+            chunk=empty(self.parts, 3, CHUNK, -(-self.units // LANES) * LANES),
+            ones=np.ones((1, self.units), "float32"),
             carried=padded(self.parts, self.depth, self.units),
             stage_sums=np.zeros((self.depth + 1, self.parts, 2, self.width)),
         )
 
     def _new_output(self) -> Output:
         y = recycled(self.rows, self.length * self.return_sequences, self.units)
-        return Output(y, np.zeros((self.rows, 1, self.units)), self.problem.statistics.copy())
+        return Output(y, np.zeros((self.rows, 2, self.units)), self.problem.statistics.copy())
 
     def _per_live_step(self, by_row: np.ndarray) -> np.ndarray:
         return (by_row / np.maximum(self.live_steps, 1)[:, None]).astype("float32")
 
-    def _result(self, out: Output) -> np.ndarray:
-        return out.y if self.return_sequences else self._per_live_step(out.totals[:, 0])
+    def _result(self, out: Output, readings: np.ndarray) -> np.ndarray:
+        if self.return_sequences:
+            return out.y
+        scale, offset = readings[-1, SCALE, : self.units], readings[-1, OFFSET, : self.units]
+        return self._per_live_step(out.row_sums[:, 0] * offset + out.row_sums[:, 1] * scale)
 
     def predict(self) -> np.ndarray:
         out, readings = self._new_output(), padded(self.depth + 1, 6, self.width)
-        stages.run(stack_kernels.predict, self.parts, self.problem, self.space, readings, out)
-        return self._result(out)
+        # With small parts, a thread that wakes late costs little.
+        stages.run(stack_kernels.predict, self.parts, self.problem, self.space, readings, out, parts=self.parts * 8)
+        return self._result(out, readings)
 
-    def forward(self, updating: bool) -> tuple[network.Result, Saved]:
+    def forward(self, updating: bool) -> tuple[network.Result, Saved, np.ndarray]:
+        """The result, and the first two arguments of `backward`."""
         out = self._new_output()
-        room = -(-self.units // LANES) * LANES
+        room = self.space.chunk.shape[3]
         saved = Saved(recycled(self.depth, self.rows, self.length, room), padded(self.depth + 1, 6, self.width))
         seen = (int(np.count_nonzero(self.live_steps)), int(self.live_steps.sum())) if updating else (0, 0)
         stages.run(stack_kernels.forward, self.parts, self.problem, self.space, saved, out, *seen)
-        return network.Result(self._result(out), out.statistics), saved
+        return network.Result(self._result(out, saved.readings), out.statistics), saved, out.row_sums.astype("float32")
 
-    def backward(self, saved: Saved, upstream: np.ndarray) -> list[np.ndarray]:
+    def backward(self, saved: Saved, row_sums: np.ndarray, upstream: np.ndarray) -> list[np.ndarray]:
         """The gradients for the input, the kernel and the shifts."""
         p = self.problem
         found = Gradients(
@@ -76,8 +83,11 @@ class Pass:
             to_values=padded(3, self.width),
             for_weights=padded(self.depth, self.parts, self.width, self.units),
             for_factors=np.zeros((self.depth, self.parts, 3, self.width)),
+            pooled=not self.return_sequences,
         )
         by_step = upstream if self.return_sequences else self._per_live_step(upstream)[:, None]
+        if not self.return_sequences:
+            self.space.stage_sums[-1, 0, :, : self.units] = (row_sums * by_step).sum(0, "float64")
         stages.run(stack_kernels.backward, self.parts, p, self.space, saved, by_step, found)
         return [found.x, found.kernel, found.shifts]
 
@@ -100,15 +110,15 @@ def run(
     def forward(*arrays: np.ndarray) -> list[np.ndarray]:
         if not training:
             return [start(arrays).predict()]
-        result, saved = start(arrays).forward(updating)
-        return [result.output, result.statistics, *saved]
+        result, saved, row_sums = start(arrays).forward(updating)
+        return [result.output, result.statistics, *saved, row_sums]
 
     def backward(*arrays: np.ndarray) -> list[np.ndarray]:
         if not training:
-            _, saved = start(arrays[:count]).forward(False)
-            return start(arrays[:count]).backward(saved, arrays[-1])
-        _, _, states, readings, for_output, _ = arrays[count:]
-        return start(arrays[:count]).backward(Saved(states, readings), for_output)
+            _, saved, row_sums = start(arrays[:count]).forward(False)
+            return start(arrays[:count]).backward(saved, row_sums, arrays[-1])
+        _, _, states, readings, row_sums, for_output, _ = arrays[count:]
+        return start(arrays[:count]).backward(Saved(states, readings), row_sums, for_output)
 
     def portable(*tensors: Tensor) -> list[Tensor]:
         given, stored = unpack(tensors)
@@ -117,5 +127,5 @@ def run(
 
     output_shape = (*batch.x.shape[: 1 + return_sequences], weights.kernel.shape[1])
     shapes = [output_shape, weights.statistics.shape] if training else [output_shape]
-    output, *statistics = bridge.apply(forward, backward, portable, inputs, constants, shapes, saved=2 * training)
+    output, *statistics = bridge.apply(forward, backward, portable, inputs, constants, shapes, saved=3 * training)
     return network.Result(output, statistics[0] if updating else None)
