@@ -44,7 +44,8 @@ def measure(units):
         return keras.Sequential([keras.Input((None, 1)), layer, keras.layers.Dense(10)])
 
     ours = build(ko.OrRNN(units, bias_initializer=keras.initializers.RandomUniform(-0.01, 0)))
-    runners = {"OrRNN": runner(exported(ours), input=X)}
+    rotations = build(ko.RotationRNN(units, bias_initializer="ones"))
+    runners = {"OrRNN": runner(exported(ours), input=X), "RotationRNN": runner(exported(rotations), input=X)}
     for name in PEERS:
         model = build(getattr(keras.layers, name)(units))
         runners[name, "converter"] = runner(converted(model), input=X)
@@ -58,9 +59,9 @@ def measure(units):
 def main():
     rows = {units: measure(units) for units in (32, 128, 384)}
     print_machine("tensorflow", "ai-edge-litert")
-    print_header("units", "OrRNN, ms", "dynamic, ms", "int8, ms", "one streaming step, µs")
+    print_header("units", "RotationRNN, ms", "OrRNN, ms", "dynamic, ms", "int8, ms", "one streaming step, µs")
     for units, row in rows.items():
-        print_row(units, row["OrRNN"], row["dynamic"], row["int8"], row["step"] * 1e3)
+        print_row(units, row["RotationRNN"], row["OrRNN"], row["dynamic"], row["int8"], row["step"] * 1e3)
     for route in "converter", "our loop":
         print_header(f"units; peers through {route}", *(f"{name}, ms (times OrRNN's)" for name in PEERS))
         for units, row in rows.items():

@@ -1,8 +1,12 @@
-"""Times `RotationStack(44)` through `fit` and `predict`, beside a small CNN and three stacked LSTMs."""
+"""Times `RotationStack(44)` through `fit` and `predict`, beside a small CNN and three stacked LSTMs.
+
+`--race` chooses another contest: the stack's portable path, or one `RotationRNN` beside `SimpleRNN`.
+"""
 
 import argparse
 import functools
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
@@ -54,25 +58,42 @@ def lstms(sequences):
     return [layers.LSTM(44, return_sequences=flag) for flag in (True, True, sequences)]
 
 
-PEERS = {"CNN": cnn, "LSTMs": lstms}
+class Contender(NamedTuple):
+    body: Callable[[bool], list[keras.Layer]]  # Given `return_sequences`.
+    xla_settings: tuple = (False, True)  # The faster one counts.
 
 
-def measure(shape, peers):
-    """Milliseconds per batch by task and contender. A peer gets the better of XLA on and off."""
+def stack(sequences):
+    return [ko.RotationStack(44, return_sequences=sequences)]
+
+
+# Ours comes first.
+RACES = {
+    "stack": {"ours": Contender(stack, ("auto",)), "CNN": Contender(cnn), "LSTMs": Contender(lstms)},
+    "portable": {"ours under XLA": Contender(stack, (True,)), "CNN": Contender(cnn)},
+    "layer": {
+        "RotationRNN": Contender(lambda sequences: [ko.RotationRNN(64, return_sequences=sequences)], ("auto",)),
+        "SimpleRNN": Contender(lambda sequences: [layers.SimpleRNN(64, return_sequences=sequences)]),
+    },
+}
+
+
+def measure(shape, contenders):
+    """Milliseconds per batch, by task and contender."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=shape[:3]).astype("float32")
     y = rng.normal(size=(*shape[: 1 + shape.sequences], 1)).astype("float32")
     if shape.masked:
         x[np.arange(shape.length) >= rng.integers(shape.length // 2, shape.length + 1, (shape.batch, 1))] = 0
 
-    contenders = {("ours", "auto"): [ko.RotationStack(44, return_sequences=shape.sequences)]}
-    contenders |= {(name, jit): PEERS[name](shape.sequences) for name in peers for jit in (False, True)}
     runners = {}
-    for (name, jit), body in contenders.items():
-        model = keras.Sequential([keras.Input(shape[1:3]), *[layers.Masking()] * shape.masked, *body, layers.Dense(1)])
-        model.compile("adam", "mse", jit_compile=jit)
-        runners["fit", name, jit] = functools.partial(fit, model, x, y)
-        runners["predict", name, jit] = functools.partial(predict, model, x)
+    for name, contender in contenders.items():
+        for xla in contender.xla_settings:
+            front = [keras.Input(shape[1:3]), *[layers.Masking()] * shape.masked]
+            model = keras.Sequential([*front, *contender.body(shape.sequences), layers.Dense(1)])
+            model.compile("adam", "mse", jit_compile=xla)
+            runners["fit", name, xla] = functools.partial(fit, model, x, y)
+            runners["predict", name, xla] = functools.partial(predict, model, x)
     times = race(runners)
     return {key[:2]: min(ms for other, ms in times.items() if other[:2] == key[:2]) for key in times}
 
@@ -80,20 +101,21 @@ def measure(shape, peers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=range(len(SHAPES)), help="which shapes to time")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--race", choices=RACES, default="stack")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", message=".*does not support masking")
     print_machine("tensorflow", "keras", "numba")
-    columns = [(task, name) for task in TASKS for name in ("ours", *options.peers)]
+    ours, *peers = contenders = RACES[options.race]
+    columns = [(task, name) for task in TASKS for name in contenders]
     print_header("batch, length, features", *(f"`{task}`, {name}" for task, name in columns))
     rows = []
     for shape in (SHAPES[i] for i in options.rows):
-        rows.append(measure(shape, options.peers))
+        rows.append(measure(shape, contenders))
         print_row(shape, *(rows[-1][column] for column in columns))
         keras.utils.clear_session()
     print_header("times as fast as", *(f"`{task}`" for task in TASKS))
-    for peer in options.peers:
-        print_row(peer, *(spread([row[task, peer] / row[task, "ours"] for row in rows]) for task in TASKS))
+    for peer in peers:
+        print_row(peer, *(spread([row[task, peer] / row[task, ours] for row in rows]) for task in TASKS))
 
 
 if __name__ == "__main__":

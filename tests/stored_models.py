@@ -1,6 +1,7 @@
 """The models in `stored/`, as users wrote them. `BUILDERS` are those of format 1.
 
-Each was trained for three epochs on `data()` and saved. `expected.npz` has its output then, and after one more epoch.
+Each was trained for three epochs on `data()` and saved. `expected.npz`, or a file of its own name, has its output then,
+and after one more epoch.
 """
 
 import keras
@@ -75,6 +76,19 @@ def forgetting():
     stack = [ko.OrRNN(17, return_sequences=True), ko.PdRNNCell(72, memory=30, return_sequences=True), ko.ScoRNN(8)]
     model = keras.Sequential([keras.Input((None, 2)), *stack, layers.Dense(1)])
     model.compile(keras.optimizers.Adam(0.01), "mse")
+    return model
+
+
+def rotations():
+    """Of format 2. Its weights are stored relative to speeds and gains, and it holds those fixed."""
+    slow = ko.LogSpaced(2, 400)
+    stack = [
+        ko.RotationRNN(6, return_sequences=True, time_constant_initializer=slow, memory=500),
+        layers.RNN(ko.RotationRNNCell(4, use_bias=False), return_sequences=True),
+        ko.RotationStack(8, dropout=0, time_constant_initializer=slow),
+    ]
+    model = keras.Sequential([keras.Input((None, 2)), *stack, layers.Dense(1)])
+    model.compile(keras.optimizers.Adam(0.001), "mse")
     return model
 
 

@@ -180,7 +180,7 @@ def test_float64(x, mask):
     assert_close(layer(x, mask=mask), reference(layer.cell, x, mask=mask)[1], 1e-12)
 
 
-@pytest.mark.parametrize("model_class", [keras.Sequential, ko.OCRNNModel])
+@pytest.mark.parametrize("model_class", [keras.Sequential, pytest.param(ko.OCRNNModel, marks=pytest.mark.tensorflow)])
 def test_fit_finds_a_resonance(model_class, rng):
     x = rng.normal(size=(64, 60, 1)).astype("float32")
     y = scipy.signal.lfilter([0.5], [1, -0.9 * np.exp(0.6j)], x, axis=1).copy().view(float)

@@ -1,5 +1,7 @@
 """`RotationStack`, against NumPy and against the same network made of separate layers."""
 
+import tracemalloc
+
 import keras
 import numpy as np
 import pytest
@@ -138,6 +140,30 @@ def test_threads_and_groups_change_nothing(rng):
             return [stack(x), *gradients(stack, lambda f, x: ops.sum(f(x, training=True) ** 2), x)[1:]]
 
     assert_close(results("auto"), results("portable"), 1e-3)
+
+
+@pytest.mark.tensorflow
+def test_memory_is_in_proportion_to_the_length(x):
+    import tensorflow as tf
+
+    from keras_ocrnn.native import recycling
+
+    stack, x = used(x, 16), np.ones((1, 100_000, 3), "float32")
+    one_block = x.shape[1] * 16 * 4
+
+    def peak(work):
+        work()
+        recycling._spare.clear()
+        tracemalloc.start()
+        work()
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(lambda: stack(x)) < one_block / 10
+    assert one_block < peak(lambda: gradients(stack, lambda f, x: ops.sum(f(x, training=True)), x)) < 5 * one_block
+    graph = tf.function(stack).get_concrete_function(x).graph
+    assert max(out.shape.num_elements() or 0 for op in graph.get_operations() for out in op.outputs) * 4 < 2 * one_block
 
 
 def test_padding_changes_neither_the_output_nor_the_statistics(path, x):

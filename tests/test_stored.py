@@ -103,6 +103,15 @@ def test_cells_with_a_finite_memory_give_the_outputs_they_gave_and_resume(path):
 
 
 @pytest.mark.tensorflow
+def test_rotations_give_the_outputs_they_gave_and_resume(path):
+    model = keras.saving.load_model(FORMAT_2 / "rotations.keras")
+    with np.load(FORMAT_2 / "rotations.npz") as outputs:
+        assert_close(model(X), outputs["saved"], 1e-4)
+        model.fit(X, Y, shuffle=False, verbose=0)
+        assert_close(model(X), outputs["trained"], 1e-2)
+
+
+@pytest.mark.tensorflow
 def test_a_sleep_folder_gives_the_stages_it_gave():
     stager = ko.applications.sleep.Stager.load(FORMAT_1 / "sleep")
     assert_lossless(stager.model)
