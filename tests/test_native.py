@@ -1,11 +1,13 @@
 """The kernels' memory and threads."""
 
 import gc
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import keras
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import assert_close, gradients
 
 import keras_ocrnn as ko
 
@@ -24,6 +26,19 @@ def test_memory_is_used_again_only_once_every_view_is_gone():
     del view
     assert recycled(567, 1234).ctypes.data == address
     assert address % 64 == 0
+
+
+def test_a_job_compiles_once_for_all_ways_to_call_it(rng):
+    from keras_ocrnn.rnn.rotation import stack_kernels
+
+    x, stack = rng.normal(size=(2, 5, 3)).astype("float32"), ko.RotationStack(4)
+    model = keras.Sequential([keras.Input((5, 3)), stack])
+    model.compile("adam", "mse")
+    model.fit(x, np.ones((2, 4)), validation_data=(x, np.ones((2, 4))), verbose=0)
+    for training, mask in itertools.product([False, True], [None, np.ones((2, 5), bool)]):
+        gradients(stack, lambda f, x, training=training, mask=mask: f(x, mask=mask, training=training), x)
+    for job in stack_kernels.predict, stack_kernels.forward, stack_kernels.backward:
+        assert len(job.signatures) == 1
 
 
 @pytest.mark.parametrize("helpers_start", [True, False])

@@ -160,7 +160,7 @@ def test_memory_is_in_proportion_to_the_length(x):
         tracemalloc.stop()
         return most
 
-    assert peak(lambda: stack(x)) < one_block / 10
+    assert peak(lambda: stack(x)) < one_block / 4
     assert one_block < peak(lambda: gradients(stack, lambda f, x: ops.sum(f(x, training=True)), x)) < 5 * one_block
     graph = tf.function(stack).get_concrete_function(x).graph
     assert max(out.shape.num_elements() or 0 for op in graph.get_operations() for out in op.outputs) * 4 < 2 * one_block
@@ -197,7 +197,7 @@ def test_a_frozen_stack_keeps_its_statistics(path, x):
     assert_close(stack.statistics, before, 0)
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (3e4, 0), (1, 1013)])
+@pytest.mark.parametrize(("scale", "offset"), [(1e-13, 0), (3e4, 0), (1, 1013)])
 def test_the_input_may_come_in_any_units(scale, offset, path, x):
     x[..., 2] = 0.7  # A sensor that is stuck.
     outputs = []

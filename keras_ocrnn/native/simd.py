@@ -83,6 +83,13 @@ def padded(*shape: int) -> np.ndarray:
     return array
 
 
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A view that cannot be written. A `job` would otherwise compile again for each mixture of the two kinds."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
     """Emits a call of the LLVM intrinsic `name`, specialised to our vector type."""
     signature = ir.FunctionType(result, [arg.type for arg in args])

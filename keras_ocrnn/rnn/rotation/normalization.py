@@ -12,7 +12,7 @@ from keras_ocrnn.native.tensor import Tensor
 
 # A channel whose deviation is a smaller share of its mean has only rounding to offer.
 RESOLUTION = 1e-6
-SMALLEST_VARIANCE = 1e-20
+SMALLEST_VARIANCE = 1e-30
 # A batch with fewer sequences, such as the last of an epoch, moves the running statistics less.
 USUAL_BATCH = 16
 

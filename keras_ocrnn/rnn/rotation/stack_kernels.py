@@ -30,7 +30,7 @@ class Problem(NamedTuple):
 class Space(NamedTuple):
     """What every pass works in. The width holds the features and the units, and is padded."""
 
-    weights: np.ndarray  # (depth, width, width)
+    weights: np.ndarray  # (depth, width, units), or transposed in the backward pass
     factors: np.ndarray  # (depth, 4, width)
     scratch: np.ndarray  # (parts, 3, CHUNK, width)
     # The states of one chunk are in the middle, so that fetching ahead never touches those of another thread.
@@ -62,7 +62,7 @@ class Gradients(NamedTuple):
     shifts: np.ndarray
     for_z: np.ndarray  # As one block's states.
     to_values: np.ndarray  # (3, width), padded
-    for_weights: np.ndarray  # (depth, parts, width, width), padded
+    for_weights: np.ndarray  # (depth, parts, width, units), padded
     for_factors: np.ndarray  # (depth, parts, 3, width) in float64
     pooled: bool  # Whether the output is a mean over time.
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_ocrnn.native import bridge, stages
 from keras_ocrnn.native.recycling import recycled
-from keras_ocrnn.native.simd import empty, job, padded, routine
+from keras_ocrnn.native.simd import empty, job, padded, read_only, routine
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.rotation import kernels, single, tables
 from keras_ocrnn.rnn.rotation.kernels import CHUNK, Source, Sums, Turn, Upstream
@@ -90,7 +90,8 @@ class _Pass:
         self.batch, self.parts = batch, kernels.thread_count(self.rows, self.length, weights.kernel)
         # The bias is the kernel's row for an input of 1.
         bias = np.zeros(self.units, "float32") if weights.bias is None else weights.bias
-        self.block = tables.Block(np.vstack([weights.kernel, bias]), weights.shifts, weights.origin, float(memory))
+        kernel = np.vstack([weights.kernel, bias])
+        self.block = tables.Block(kernel, read_only(weights.shifts), read_only(weights.origin), float(memory))
 
     def _problem(self, transposed: bool) -> _Problem:
         shape = self.block.kernel.shape
@@ -105,9 +106,8 @@ class _Pass:
 
         x, initial, mask, dropout = self.batch
         scratch = padded(self.parts, 3, CHUNK, max(shape))
-        return _Problem(
-            x, or_absent(mask, "bool"), or_absent(initial), or_absent(dropout), reading, weights, factors, scratch
-        )
+        given = x, or_absent(mask, "bool"), or_absent(initial), or_absent(dropout)
+        return _Problem._make([*map(read_only, given), reading, weights, factors, scratch])
 
     def forward(self, keep_states: bool) -> tuple[np.ndarray, np.ndarray]:
         """The final state and, if they are kept, all states."""
@@ -119,7 +119,7 @@ class _Pass:
     def backward(self, states: np.ndarray, for_final: np.ndarray, for_states: np.ndarray) -> list[np.ndarray]:
         """The gradients for the input, the initial state, the kernel, the bias and the shifts."""
         found = _Gradients(
-            states=for_states,
+            states=read_only(for_states),
             to_values=padded(3, self.units),
             state=for_final.copy(),
             x=recycled(*self.batch.x.shape),
@@ -127,7 +127,7 @@ class _Pass:
             for_factors=np.zeros((self.parts, 3, self.units)),
         )
         found.to_values[kernels.FROM_GRADIENT] = 1
-        stages.run(_backward, self.parts, self._problem(True), states, found)
+        stages.run(_backward, self.parts, self._problem(True), read_only(states), found)
         found.for_weights[:, -1, : self.units] = found.for_factors[:, kernels.BIAS]
         for_kernel, for_shifts = empty(*self.block.kernel.shape), empty(*self.block.shifts.shape)
         tables.block_gradients(self.block, found.for_weights, found.for_factors, for_kernel, for_shifts)

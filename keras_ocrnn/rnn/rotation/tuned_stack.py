@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_ocrnn.native import bridge, stages
 from keras_ocrnn.native.recycling import recycled
-from keras_ocrnn.native.simd import LANES, empty, padded
+from keras_ocrnn.native.simd import LANES, empty, padded, read_only
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.rotation import network, stack_kernels
 from keras_ocrnn.rnn.rotation.kernels import CHUNK, OFFSET, SCALE, thread_count
@@ -30,15 +30,18 @@ class Pass:
         dropout = (
             np.empty((self.depth, self.rows, 0), "float32") if batch.dropout_masks is None else batch.dropout_masks
         )
-        self.problem = Problem(batch.x, mask, dropout, *weights, float(memory))
+        self.problem = Problem._make([*map(read_only, (batch.x, mask, dropout, *weights)), float(memory)])
 
         self.parts = thread_count(self.rows, self.length, weights.kernel)
         self.width = max(features, self.units)
-        self.space = Space(
-            weights=padded(self.depth, self.width, self.width),
+        self.room = -(-self.units // LANES) * LANES
+
+    def _new_space(self, transposed: bool = False) -> Space:
+        return Space(
+            weights=padded(self.depth, *((self.units, self.width) if transposed else (self.width, self.units))),
             factors=padded(self.depth, 4, self.units),
             scratch=padded(self.parts, 3, CHUNK, self.width),
-            chunk=empty(self.parts, 3, CHUNK, -(-self.units // LANES) * LANES),
+            chunk=empty(self.parts, 3, CHUNK, self.room),
             ones=np.ones((1, self.units), "float32"),
             carried=padded(self.parts, self.depth, self.units),
             stage_sums=np.zeros((self.depth + 1, self.parts, 2, self.width)),
@@ -60,21 +63,22 @@ class Pass:
     def predict(self) -> np.ndarray:
         out, readings = self._new_output(), padded(self.depth + 1, 6, self.width)
         # With small parts, a thread that wakes late costs little.
-        stages.run(stack_kernels.predict, self.parts, self.problem, self.space, readings, out, parts=self.parts * 8)
+        stages.run(
+            stack_kernels.predict, self.parts, self.problem, self._new_space(), readings, out, parts=self.parts * 8
+        )
         return self._result(out, readings)
 
     def forward(self, updating: bool) -> tuple[network.Result, Saved, np.ndarray]:
         """The result, and the first two arguments of `backward`."""
         out = self._new_output()
-        room = self.space.chunk.shape[3]
-        saved = Saved(recycled(self.depth, self.rows, self.length, room), padded(self.depth + 1, 6, self.width))
+        saved = Saved(recycled(self.depth, self.rows, self.length, self.room), padded(self.depth + 1, 6, self.width))
         seen = (int(np.count_nonzero(self.live_steps)), int(self.live_steps.sum())) if updating else (0, 0)
-        stages.run(stack_kernels.forward, self.parts, self.problem, self.space, saved, out, *seen)
+        stages.run(stack_kernels.forward, self.parts, self.problem, self._new_space(), saved, out, *seen)
         return network.Result(self._result(out, saved.readings), out.statistics), saved, out.row_sums.astype("float32")
 
     def backward(self, saved: Saved, row_sums: np.ndarray, upstream: np.ndarray) -> list[np.ndarray]:
         """The gradients for the input, the kernel and the shifts."""
-        p = self.problem
+        p, space = self.problem, self._new_space(transposed=True)
         found = Gradients(
             x=recycled(*p.x.shape),
             kernel=empty(*p.kernel.shape),
@@ -87,8 +91,10 @@ class Pass:
         )
         by_step = upstream if self.return_sequences else self._per_live_step(upstream)[:, None]
         if not self.return_sequences:
-            self.space.stage_sums[-1, 0, :, : self.units] = (row_sums * by_step).sum(0, "float64")
-        stages.run(stack_kernels.backward, self.parts, p, self.space, saved, by_step, found)
+            space.stage_sums[-1, 0, :, : self.units] = (row_sums * by_step).sum(0, "float64")
+        stages.run(
+            stack_kernels.backward, self.parts, p, space, Saved(*map(read_only, saved)), read_only(by_step), found
+        )
         return [found.x, found.kernel, found.shifts]
 
 
