@@ -51,7 +51,7 @@ class Moments(NamedTuple):
 
 
 def zero_where_masked(values: Tensor, mask: Tensor | None) -> Tensor:
-    return values if mask is None else ops.where(mask[..., None], values, 0)
+    return values if mask is None else ops.where(ops.expand_dims(mask, -1), values, 0)
 
 
 class Rule(NamedTuple):
