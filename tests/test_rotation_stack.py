@@ -161,7 +161,8 @@ def test_memory_is_in_proportion_to_the_length(x):
         return most
 
     assert peak(lambda: stack(x)) < one_block / 4
-    assert one_block < peak(lambda: gradients(stack, lambda f, x: ops.sum(f(x, training=True)), x)) < 5 * one_block
+    # Eager mode copies the three blocks' states once.
+    assert one_block < peak(lambda: gradients(stack, lambda f, x: ops.sum(f(x, training=True)), x)) < 7 * one_block
     graph = tf.function(stack).get_concrete_function(x).graph
     assert max(out.shape.num_elements() or 0 for op in graph.get_operations() for out in op.outputs) * 4 < 2 * one_block
 
