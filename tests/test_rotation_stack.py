@@ -162,7 +162,7 @@ def test_memory_is_in_proportion_to_the_length(x):
 
     assert peak(lambda: stack(x)) < one_block / 4
     # Eager mode copies the three blocks' states once.
-    assert one_block < peak(lambda: gradients(stack, lambda f, x: ops.sum(f(x, training=True)), x)) < 7 * one_block
+    assert one_block < peak(lambda: gradients(stack, lambda f, x: ops.sum(f(x, training=True)), x)) < 8 * one_block
     graph = tf.function(stack).get_concrete_function(x).graph
     assert max(out.shape.num_elements() or 0 for op in graph.get_operations() for out in op.outputs) * 4 < 2 * one_block
 

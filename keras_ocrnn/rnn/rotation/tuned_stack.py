@@ -113,7 +113,7 @@ def run(
     def start(arrays: Sequence[np.ndarray]) -> Pass:
         return Pass(*unpack(arrays), memory, return_sequences)
 
-    def forward(*arrays: np.ndarray) -> list[np.ndarray]:
+    def forward(*arrays: np.ndarray) -> list[Tensor]:
         if not training:
             return [start(arrays).predict()]
         result, saved, row_sums = start(arrays).forward(updating)
