@@ -12,6 +12,7 @@ from keras_ocrnn.rnn import arguments
 from keras_ocrnn.rnn.arguments import Identifier
 from keras_ocrnn.rnn.base_cell import COMMON_ARGUMENTS, BaseCell
 from keras_ocrnn.rnn.rotation import planes, single
+from keras_ocrnn.rnn.rotation.normalization import zero_where_masked
 from keras_ocrnn.rnn.sequences import Options, Outputs, Sequences, portable_scan
 from keras_ocrnn.rnn.step import StepWeights, is_method
 
@@ -141,7 +142,7 @@ class RotationRNNCell(BaseCell):
             states, final = single.portable(batch, self.read_weights(), self.memory)
         shown = _shown_steps(batch, options)
         if options.return_sequences:
-            return Outputs(states if shown is None else ops.where(shown[..., None], states, 0), final)
+            return Outputs(zero_where_masked(states, shown), final)
         return Outputs(final if shown is None else ops.where(shown[:, -1:], final, 0), final)
 
     def get_config(self) -> dict[str, Any]:
