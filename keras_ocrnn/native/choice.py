@@ -42,7 +42,7 @@ def use_path(path: str) -> Iterator[None]:
 def tuned_here() -> bool:
     """Whether the operation being built is sure to run on this process's CPU, outside XLA.
 
-    A kernel enters a graph as a Python callback. Any `tf.function` of the user's may be exported
+    A kernel in a graph exists only in this process. Any `tf.function` of the user's may be exported
     later from its cached trace, so only graphs known to stay in this process get one.
     """
     if _requested[0] == "portable" or keras.config.backend() != "tensorflow":

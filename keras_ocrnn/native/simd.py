@@ -5,6 +5,7 @@ Nothing here checks bounds, and a pointer does not keep its array alive: kernels
 buffer, scratch included, from their Python caller.
 """
 
+import functools
 import math
 import operator
 import platform
@@ -15,7 +16,10 @@ import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.core.base import BaseContext
+from numba.core.ccallback import CFunc
+from numba.core.typing import Signature
+from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
 _features = numba.config.CPU_FEATURES
 if _features is None:
@@ -27,6 +31,8 @@ VECTOR_IR = ir.VectorType(ir.FloatType(), LANES)
 _INT32 = ir.IntType(32)
 _INDICES_IR = ir.VectorType(_INT32, LANES)
 POINTER = types.CPointer(types.float32)
+CACHE_LINE = 64  # In bytes.
+Emitter = Callable[[BaseContext, ir.IRBuilder, Signature, list[ir.Value]], ir.Value]
 
 
 class _Vector(types.Type):
@@ -56,6 +62,13 @@ job = numba.njit(_nrt=False, cache=True, nogil=True, error_model="numpy")
 routine = numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
+@functools.cache
+def c_function(function: Callable[..., int]) -> CFunc:
+    """Compiles a function like a `job`, for callers in C. Its arguments and its result are int64."""
+    signature = types.int64(*[types.int64] * function.__code__.co_argcount)
+    return numba.cfunc(signature, _nrt=False, cache=True, error_model="numpy")(function)
+
+
 def reads(ndim: int, dtype: Any = types.float32) -> Any:
     """The type of a C-ordered array that a kernel only reads."""
     return types.Array(dtype, ndim, "C", readonly=True)
@@ -72,22 +85,20 @@ def empty(*shape: int) -> np.ndarray:
     return np.ndarray(shape, np.float32, raw, -raw.__array_interface__["data"][0] % 64)
 
 
+@register_jitable
+def padded_width(width: int) -> int:
+    return (-(-width // 16) | 1) * 16
+
+
 def padded(*shape: int) -> np.ndarray:
     """Zeros whose rows are widened to an odd number of cache lines.
 
     Whole vectors can then be read and written past a row's end, and a column does not fall
     into a single cache set.
     """
-    array = empty(*shape[:-1], (-(-shape[-1] // 16) | 1) * 16)
+    array = empty(*shape[:-1], padded_width(shape[-1]))
     array.fill(0)
     return array
-
-
-def read_only(array: np.ndarray) -> np.ndarray:
-    """A view that cannot be written. A `job` would otherwise compile again for each mixture of the two kinds."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
 
 
 def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:

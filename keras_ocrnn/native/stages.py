@@ -1,11 +1,11 @@
 """Threads that go through the stages of a job together, without returning to Python in between.
 
 Each stage has the same number of parts. A thread takes its own part, and then any that nobody has taken, so the
-job never waits for a thread that has not started. Whoever finishes a stage's last part opens the next stage.
+job never waits for a thread that has not started. Whoever finishes a stage's last part prepares the next stage.
+A thread that comes too late touches only the job's board, so all else may be freed as soon as the job is done.
 """
 
 import time
-from collections.abc import Callable
 
 import numpy as np
 from llvmlite import ir
@@ -15,15 +15,15 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from keras_ocrnn.native import threads
-from keras_ocrnn.native.simd import routine
+from keras_ocrnn.native.frames import call
+from keras_ocrnn.native.simd import Emitter, job, routine
 
-# A job's progress: the open stage, how many of its parts are finished, and for each part the next stage to take.
-_OPEN, _FINISHED, _PARTS = range(3)
+# A board holds three addresses, the open stage, how many parts are finished, and for each part its next stage.
+_PREPARE, _WORK, _FRAME, _OPEN, _FINISHED, HEADER = range(6)
+_NOT_BEGUN, _DONE = -1, -2
 # A thread looks this often for an open part, some hundreds of microseconds, before it gives up its core for a while.
 _PATIENCE = 200_000
-_PAUSE_SECONDS = 5e-5
-
-_Emitter = Callable[[BaseContext, ir.IRBuilder, Signature, list[ir.Value]], ir.Value]
+PAUSE_MICROSECONDS = 50
 
 
 def _address(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> ir.Value:
@@ -32,73 +32,94 @@ def _address(context: BaseContext, builder: ir.IRBuilder, signature: Signature, 
 
 
 @intrinsic
-def _read(_: Context, counters: types.Array, index: types.Type) -> tuple[Signature, _Emitter]:
+def _read(_: Context, counters: types.Array, index: types.Type) -> tuple[Signature, Emitter]:
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> ir.Value:
-        return builder.load_atomic(_address(context, builder, signature, args), "seq_cst", 4)
+        return builder.load_atomic(_address(context, builder, signature, args), "seq_cst", 8)
 
-    return types.int32(counters, types.intp), emit
+    return types.int64(counters, types.intp), emit
 
 
 @intrinsic
-def _advance(_: Context, counters: types.Array, index: types.Type, expected: types.Type) -> tuple[Signature, _Emitter]:
-    """Adds 1 to a counter if it has the expected value, and tells whether it had."""
+def _replace(
+    _: Context, counters: types.Array, index: types.Type, old: types.Type, new: types.Type
+) -> tuple[Signature, Emitter]:
+    """Sets a counter if it has the old value, and tells whether it had."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> ir.Value:
-        following = builder.add(args[2], args[2].type(1))
-        result = builder.cmpxchg(_address(context, builder, signature, args), args[2], following, "seq_cst")
+        result = builder.cmpxchg(_address(context, builder, signature, args), args[2], args[3], "seq_cst")
         return builder.extract_value(result, 1)
 
-    return types.boolean(counters, types.intp, types.int32), emit
+    return types.boolean(counters, types.intp, types.int64, types.int64), emit
 
 
 @routine
-def share(progress: np.ndarray, part: int, items: int, backwards: bool) -> range:
+def add(counters: np.ndarray, index: int, amount: int) -> int:
+    """Adds to a counter that threads share, and returns the sum."""
+    while True:
+        old = _read(counters, index)
+        if _replace(counters, index, old, old + amount):
+            return old + amount
+
+
+@routine
+def share(part: int, parts: int, items: int, backwards: bool) -> range:
     """The numbers of the items that belong to a part."""
-    parts = len(progress) - _PARTS
     first, stop = items * part // parts, items * (part + 1) // parts
     return range(stop - 1, first - 1, -1) if backwards else range(first, stop, 1)
 
 
 @routine
-def take(progress: np.ndarray, thread: int, stages: int) -> tuple[int, int]:
+def post(board: np.ndarray, prepare: int, work: int, frame: int) -> None:
+    """Puts a job on a board of zeros, which has `HEADER` words and one for each part.
+
+    The C function `prepare(frame, stage)` runs alone before each stage, and returns 0 if there is no such stage.
+    `work(frame, stage, part, parts, thread)` does one part.
+    """
+    board[_PREPARE], board[_WORK], board[_FRAME], board[_OPEN] = prepare, work, frame, _NOT_BEGUN
+
+
+@routine
+def _take(board: np.ndarray, thread: int) -> tuple[int, int]:
     """A stage and a part of it to work on. The part is -1 if the job is done, or if the wait is getting long."""
-    parts, stage = len(progress) - _PARTS, 0
+    parts, stage = len(board) - HEADER, 0
     for attempt in range(_PATIENCE):
-        stage = _read(progress, _OPEN)
-        if stage == stages:
+        stage = _read(board, _OPEN)
+        if stage == _DONE:
             break
         # A thread that is awake has time to take its own part, whose data are in its cache.
         for offset in range(parts if attempt > 200 else 1):
             part = (thread + offset) % parts
-            if _read(progress, _PARTS + part) == stage and _advance(progress, _PARTS + part, stage):
+            if _read(board, HEADER + part) == stage and _replace(board, HEADER + part, stage, stage + 1):
                 return stage, part
     return stage, -1
 
 
 @routine
-def finish(progress: np.ndarray, stage: int) -> bool:
-    """Marks one part as finished. If it was the stage's last, the caller must then call `open_next`."""
+def _open(board: np.ndarray, stage: int) -> None:
+    _replace(board, _OPEN, stage - 1, stage if call(board[_PREPARE], (board[_FRAME], stage)) else _DONE)
+
+
+@job
+def serve(board: np.ndarray, thread: int) -> bool:
+    """Works until there is no part to take, and tells whether the job is done. Thread 0 begins the job."""
+    parts = len(board) - HEADER
+    if thread == 0 and _read(board, _OPEN) == _NOT_BEGUN:
+        _open(board, 0)
     while True:
-        finished = _read(progress, _FINISHED)
-        if _advance(progress, _FINISHED, finished):
-            return finished + 1 == (stage + 1) * (len(progress) - _PARTS)
+        stage, part = _take(board, thread)
+        if part < 0:
+            return stage == _DONE
+        call(board[_WORK], (board[_FRAME], stage, part, parts, thread))
+        if add(board, _FINISHED, 1) == (stage + 1) * parts:
+            _open(board, stage + 1)
 
 
-@routine
-def open_next(progress: np.ndarray, stage: int) -> None:
-    _advance(progress, _OPEN, stage)
-
-
-def run(kernel: Callable[..., bool], workers: int, *arguments: object, parts: int | None = None) -> None:
-    """Runs a job. `kernel(progress, thread, *arguments)` works until `take` gives no part, and tells if it is done.
-
-    By default a stage has one part for each worker.
-    """
-    progress = np.zeros(_PARTS + (parts or workers), np.int32)
+def run(board: np.ndarray, workers: int) -> None:
+    """Does a posted job on Python's threads."""
 
     def work(thread: int) -> None:
-        while not kernel(progress, thread, *arguments):
-            time.sleep(_PAUSE_SECONDS)
+        while not serve(board, thread):
+            time.sleep(PAUSE_MICROSECONDS / 1e6)
 
     for thread in range(1, workers):
         threads.start(work, thread)

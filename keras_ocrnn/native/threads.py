@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numba
 import tensorflow as tf
+from numba.extending import register_jitable
 
 # Waking a thread takes about as long as this much arithmetic.
 _FLOP_PER_THREAD = 15_000_000
@@ -18,12 +19,19 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="keras_ocrnn")
 
 
+def allowed() -> int:
+    return tf.config.threading.get_intra_op_parallelism_threads() or numba.config.NUMBA_NUM_THREADS
+
+
+@register_jitable
+def worth_starting(flop: int, most: int) -> int:
+    """How many threads to use for `flop` operations that split `most` ways."""
+    return max(min(flop // _FLOP_PER_THREAD, most), 1)
+
+
 def count(flop: int, most: int) -> int:
-    """How many threads are worth starting for `flop` operations that split `most` ways."""
-    wanted = min(flop // _FLOP_PER_THREAD, most)
-    if wanted < 2:
-        return 1
-    return min(wanted, tf.config.threading.get_intra_op_parallelism_threads() or numba.config.NUMBA_NUM_THREADS)
+    """As `worth_starting`, and no more than are allowed."""
+    return worth_starting(flop, min(most, allowed()))
 
 
 def start(work: Callable[[int], None], part: int) -> Future[None]:

@@ -11,11 +11,22 @@ from numba import literal_unroll
 
 from keras_ocrnn.native import threads
 from keras_ocrnn.native.matmul import TILE_ROWS, matmul
-from keras_ocrnn.native.simd import LANES, at, if_less, inline, load, magnitude, prefetch, routine, store, swap_pairs
+from keras_ocrnn.native.simd import (
+    CACHE_LINE,
+    LANES,
+    at,
+    if_less,
+    inline,
+    load,
+    magnitude,
+    prefetch,
+    routine,
+    store,
+    swap_pairs,
+)
 
 _Lanes: TypeAlias = Any  # A register of floats, which exists only in compiled code.
 CHUNK = 72
-_CACHE_LINE = 16  # In numbers.
 _TINY = 1e-30  # Smaller numbers become zero, because subnormal ones are very slow on some processors.
 
 # The rows of `Source.reading`. A value v is read as z = (v - MEAN) * SCALE + OFFSET, times SLOPE if z is negative.
@@ -51,12 +62,13 @@ class Sums(NamedTuple):
 
     for_weights: np.ndarray  # (width, units), padded, float32
     for_factors: np.ndarray  # (3, units)
-    for_reading: np.ndarray  # (2, width): g, the gradient for the source's z, and g * (v - MEAN)
 
 
-def thread_count(rows: int, length: int, kernel: np.ndarray) -> int:
+@routine
+def thread_count(x: np.ndarray, kernel: np.ndarray, allowed: int) -> int:
     """For a batch that goes through this kernel. Reading and turning cost about as much as 24 more of its rows."""
-    return threads.count(3 * rows * length * (len(kernel) + 24) * max(kernel.shape[1], LANES), rows)
+    flop = 3 * len(x) * x.shape[1] * (len(kernel) + 24) * max(kernel.shape[1], LANES)
+    return threads.worth_starting(flop, min(len(x), allowed))
 
 
 @inline
@@ -94,7 +106,7 @@ def _add_rows(sums: np.ndarray, partial: np.ndarray, width: int) -> None:
 @routine
 def fetch(chunk: np.ndarray, first: int, count: int) -> None:
     """Starts to bring steps into the cache. They may lie before or after the chunk."""
-    for j in range(0, count * chunk.shape[1] if len(chunk) else 0, _CACHE_LINE):
+    for j in range(0, count * chunk.shape[1] if len(chunk) else 0, CACHE_LINE // 4):
         prefetch(at(chunk, first, j))
 
 
@@ -114,14 +126,15 @@ def _product(
 
 @routine
 def _add_transposed_product(
-    shape: tuple[int, int, int], a: np.ndarray, b: np.ndarray, c: np.ndarray, chunk: np.ndarray
+    shape: tuple[int, int, int], a: np.ndarray, b: np.ndarray, c: np.ndarray, chunks: tuple[np.ndarray, ...]
 ) -> None:
-    """`c += a.T @ b` for (rows, columns, depth). Meanwhile it fetches the chunk before `chunk`."""
+    """`c += a.T @ b` for (rows, columns, depth). Meanwhile it fetches the steps before those in `chunks`."""
     rows, columns, depth = shape
     a_row, b_row, c_row = a.shape[1], b.shape[1], c.shape[1]
     for first in range(0, rows, TILE_ROWS):
         count = min(TILE_ROWS, rows - first)
-        fetch(chunk, depth * first // rows - CHUNK, depth * count // rows + 1)
+        for chunk in literal_unroll(chunks):
+            fetch(chunk, depth * first // rows - CHUNK, depth * count // rows + 1)
         matmul(count, columns, depth, at(a, 0, first), 1, a_row, at(b, 0, 0), b_row, at(c, first, 0), c_row, True)
 
 
@@ -147,7 +160,7 @@ def read(source: Source, target: np.ndarray) -> None:
 def read_backward(
     source: Source, upstream: np.ndarray, for_z: np.ndarray, sums: np.ndarray, partial: np.ndarray
 ) -> None:
-    """Writes the gradient for the chunk's z, and adds to `Sums.for_reading`.
+    """Writes g, the gradient for the chunk's z. It adds g and g * (v - MEAN) to the two rows of `sums`.
 
     `upstream` is the gradient for what `read` writes. If it has one step, that stands for all.
     """
@@ -222,15 +235,15 @@ class Upstream(NamedTuple):
 
 
 @routine
-def backward(
-    source: Source, turn: Turn, upstream: Upstream, for_z: np.ndarray, sums: Sums, scratch: np.ndarray
+def turn_backward(
+    source: Source, turn: Turn, upstream: Upstream, for_inputs: np.ndarray, sums: Sums, scratch: np.ndarray
 ) -> None:
-    """Writes the gradient for the source's z, which may take the place of `upstream.gradient`."""
-    transposed, factors, state_dropout, for_state = turn
+    """Writes the gradient for the kernel's products in whole vectors. It may take the place of `upstream.gradient`."""
+    _, factors, state_dropout, for_state = turn
     before, states, gradient, to_values = upstream
     steps, width, n, live = len(source.values), source.width, len(for_state), source.live
     room = states.shape[1]
-    operand, for_inputs, partial = scratch[0], scratch[1], scratch[2]
+    operand, partial = scratch[0], scratch[2]
     for j in range(0, n, LANES):
         own = _dropped(_vector(factors, OWN, j), state_dropout, j)
         partner = _dropped(_vector(factors, PARTNER, j), state_dropout, j)
@@ -263,9 +276,18 @@ def backward(
 
     if not _is_skipped(live):
         read(source, operand)
-        _add_transposed_product((width, n, steps), operand, for_inputs, sums.for_weights, states)
-        _product((steps, width, n), for_inputs, transposed, operand, (source.values, gradient, for_z), -CHUNK)
-    read_backward(source, operand, for_z, sums.for_reading, partial)
+        _add_transposed_product((width, n, steps), operand, for_inputs, sums.for_weights, (states, gradient))
+
+
+@routine
+def source_backward(
+    source: Source, turn: Turn, for_inputs: np.ndarray, for_z: np.ndarray, for_reading: np.ndarray, scratch: np.ndarray
+) -> None:
+    """From what `turn_backward` wrote to the gradient for the source's z. The rest is as in `read_backward`."""
+    if not _is_skipped(source.live):
+        shape = len(source.values), source.width, len(turn.carried)
+        _product(shape, for_inputs, turn.weights, scratch[0], (source.values, for_z), -CHUNK)
+    read_backward(source, scratch[0], for_z, for_reading, scratch[2])
 
 
 @routine

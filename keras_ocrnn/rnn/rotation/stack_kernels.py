@@ -1,70 +1,28 @@
 """A whole stack over a whole batch, compiled by Numba.
 
-In training each block needs the statistics of the block before it, so the blocks are stages of one job.
+In training each block needs the statistics of the block before it, so the blocks are steps of one job.
 Stage s reads the input if s is 0, and else the states of block s - 1.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from keras_ocrnn.native import stages
-from keras_ocrnn.native.simd import job, routine
+from keras_ocrnn.native.frames import unpack
+from keras_ocrnn.native.operation import Operation
+from keras_ocrnn.native.simd import routine
+from keras_ocrnn.native.stages import share
 from keras_ocrnn.rnn.rotation import kernels, network, normalization, tables
-from keras_ocrnn.rnn.rotation.kernels import CHUNK, Source, Sums, Turn, Upstream
-
-
-class Problem(NamedTuple):
-    """One call of the stack. `network` describes the arrays; an absent one has an axis of size 0 at the end."""
-
-    x: np.ndarray
-    mask: np.ndarray
-    dropout_masks: np.ndarray
-    kernel: np.ndarray
-    shifts: np.ndarray
-    origin: np.ndarray
-    statistics: np.ndarray
-    memory: float
-
-
-class Space(NamedTuple):
-    """What every pass works in. The width holds the features and the units, and is padded."""
-
-    weights: np.ndarray  # (depth, width, units), or transposed in the backward pass
-    factors: np.ndarray  # (depth, 4, width)
-    scratch: np.ndarray  # (parts, 3, CHUNK, width)
-    # The states of one chunk are in the middle, so that fetching ahead never touches those of another thread.
-    chunk: np.ndarray  # (parts, 3, CHUNK, units), widened to whole vectors
-    ones: np.ndarray  # (1, width)
-    carried: np.ndarray  # (parts, depth, width)
-    stage_sums: np.ndarray  # (depth + 1, parts, 2, width) in float64
-
-
-class Saved(NamedTuple):
-    """What the forward pass leaves for the backward one."""
-
-    states: np.ndarray  # (depth, batch, length, units), widened to whole vectors
-    readings: np.ndarray  # (depth + 1, 6, width), padded
-
-
-class Output(NamedTuple):
-    y: np.ndarray  # (batch, length, units), or (batch, 0, units) for a mean over time
-    # ReLU is its slope times z, so the sums that the backward pass needs of each row give its mean too.
-    row_sums: np.ndarray  # (batch, 2, units) in float64: `Sums.for_reading` for a gradient of ones
-    statistics: np.ndarray  # A copy of the problem's, to update.
-
-
-class Gradients(NamedTuple):
-    """The first three are the results."""
-
-    x: np.ndarray
-    kernel: np.ndarray
-    shifts: np.ndarray
-    for_z: np.ndarray  # As one block's states.
-    to_values: np.ndarray  # (3, width), padded
-    for_weights: np.ndarray  # (depth, parts, width, units), padded
-    for_factors: np.ndarray  # (depth, parts, 3, width) in float64
-    pooled: bool  # Whether the output is a mean over time.
+from keras_ocrnn.rnn.rotation.kernels import CHUNK, OFFSET, SCALE, Source, Sums, Turn, Upstream
+from keras_ocrnn.rnn.rotation.stack_arrays import (
+    SIZING,
+    Output,
+    Problem,
+    Saved,
+    Space,
+    StackBackward,
+    StackForward,
+    StackInputBackward,
+    StackPrediction,
+)
 
 
 @routine
@@ -75,15 +33,24 @@ def _channels(p: Problem, stage: int) -> tuple[int, int]:
 
 
 @routine
+def _rows(p: Problem, stage: int, part: int, parts: int) -> range:
+    """Each stage begins where the one before ended, whose last rows are still in the cache."""
+    return share(part, parts, len(p.x), stage % 2 == 1)
+
+
+@routine
 def _block(p: Problem, block: int) -> tables.Block:
     first, stop = _channels(p, block)
     return tables.Block(p.kernel[first:stop], p.shifts[block, network.PLANES].reshape(2, -1), p.origin[block], p.memory)
 
 
 @routine
-def _fill_blocks(p: Problem, space: Space, transposed: bool) -> None:
+def _fill_space(p: Problem, space: Space, weights: np.ndarray, transposed: bool) -> None:
     for block in range(len(p.shifts)):
-        tables.fill_block(_block(p, block), space.factors[block], space.weights[block], transposed)
+        tables.fill_block(_block(p, block), space.factors[block], weights[block], transposed)
+    space.ones[:] = 1
+    for b in range(len(p.x)):
+        space.live_steps[b] = p.mask[b].sum() if p.mask.shape[1] else p.x.shape[1]
 
 
 @routine
@@ -109,148 +76,189 @@ def _saved_source(p: Problem, saved: Saved, stage: int, b: int, start: int) -> S
 
 
 @routine
-def _turn(p: Problem, space: Space, block: int, part: int, fresh: bool) -> Turn:
-    carried = space.carried[part, block, : p.kernel.shape[1]]
+def _turn(p: Problem, space: Space, weights: np.ndarray, block: int, worker: int, fresh: bool) -> Turn:
+    carried = space.carried[worker, block, : p.kernel.shape[1]]
     if fresh:
         carried[:] = 0
-    return Turn(space.weights[block], space.factors[block], carried[:0], carried)
+    return Turn(weights[block], space.factors[block], carried[:0], carried)
 
 
 @routine
-def _put_out(source: Source, space: Space, out: Output, b: int, start: int, part: int) -> None:
-    if out.y.shape[1]:
-        kernels.read(source, out.y[b, start : start + CHUNK])
-    else:
-        kernels.read_backward(source, space.ones, space.scratch[part, 1], out.row_sums[b], space.scratch[part, 0])
+def _put_out(p: Problem, source: Source, space: Space, out: Output, b: int, start: int, worker: int) -> None:
+    """Writes a chunk of the output, or adds it to the row's sums. After the last chunk those give the mean."""
+    if p.return_sequences:
+        kernels.read(source, out.sequences[b, start : start + CHUNK])
+        return
+    sums, scratch = space.output_sums[worker], space.scratch[worker]
+    if start == 0:
+        sums[:] = 0
+    kernels.read_backward(source, space.ones, scratch[1], sums, scratch[0])
+    if start + CHUNK >= p.x.shape[1]:
+        for j in range(source.width):
+            total = sums[0, j] * source.reading[OFFSET, j] + sums[1, j] * source.reading[SCALE, j]
+            out.mean[b, j] = total / max(space.live_steps[b], 1)
 
 
-@routine
-def _predict_part(p: Problem, space: Space, readings: np.ndarray, out: Output, rows: range, thread: int) -> None:
+def _prepare_prediction(frame: int, step: int) -> int:
+    p, _, (space, weights, readings) = unpack(frame, StackPrediction)
+    if step == 0:
+        _fill_space(p, space, weights, np.bool_(False))
+        for stage in range(len(readings)):
+            _fill_reading(p, stage, tables.Seen(0, 0, space.stage_sums[0]), readings[stage], p.statistics)
+    return step == 0
+
+
+def _predict(frame: int, step: int, part: int, parts: int, thread: int) -> int:
     """Takes each chunk through all blocks, so that no states are stored."""
+    p, out, (space, weights, readings) = unpack(frame, StackPrediction)
     length, depth, scratch = p.x.shape[1], len(p.shifts), space.scratch[thread]
     no_moments = space.stage_sums[0, 0, :0]
-    for b in rows:
+    for b in share(part, parts, len(p.x), False):
         for start in range(0, length, CHUNK):
             states = space.chunk[thread, 1, : length - start]
             for block in range(depth):
-                turn = _turn(p, space, block, thread, start == 0)
+                turn = _turn(p, space, weights, block, thread, start == 0)
                 kernels.forward(_source(p, readings, block, states, b, start), turn, states, no_moments, scratch)
-            _put_out(_source(p, readings, depth, states, b, start), space, out, b, start, thread)
+            _put_out(p, _source(p, readings, depth, states, b, start), space, out, b, start, thread)
+    return 0
 
 
-@routine
-def _forward_part(p: Problem, space: Space, saved: Saved, out: Output, stage: int, part: int, rows: range) -> None:
-    for b in rows:
+def _prepare_forward(frame: int, step: int) -> int:
+    """Step 0 takes the input's moments, and step s + 1 is stage s."""
+    p, (_, statistics, saved), (space, weights) = unpack(frame, StackForward)
+    if step > len(saved.readings):
+        return False
+    if step == 0:
+        _fill_space(p, space, weights, np.bool_(False))
+        for row in range(len(statistics)):
+            tables.copy(p.statistics[row], statistics[row])
+    else:
+        sequences = steps = 0
+        for live_steps in space.live_steps[: len(p.x) * p.updating]:
+            sequences, steps = sequences + (live_steps > 0), steps + live_steps
+        seen = tables.Seen(sequences, steps, space.stage_sums[step - 1])
+        _fill_reading(p, step - 1, seen, saved.readings[step - 1], statistics)
+    return True
+
+
+def _forward(frame: int, step: int, part: int, parts: int, thread: int) -> int:
+    p, (out, _, saved), (space, weights) = unpack(frame, StackForward)
+    stage, depth = step - 1, len(p.shifts)
+    for b in _rows(p, stage, part, parts):
+        if stage < 0:
+            kernels.add_moments(p.x[b], p.mask[b], space.stage_sums[0, part])
+            continue
         for start in range(0, p.x.shape[1], CHUNK):
             source = _saved_source(p, saved, stage, b, start)
-            if stage == len(p.shifts):
+            if stage == depth:
                 kernels.fetch(source.values, CHUNK, len(source.values))
-                _put_out(source, space, out, b, start, part)
+                _put_out(p, source, space, out, b, start, part)
             else:
-                turn, states = _turn(p, space, stage, part, start == 0), saved.states[stage, b, start : start + CHUNK]
+                turn = _turn(p, space, weights, stage, part, start == 0)
+                states = saved.states[stage, b, start : start + CHUNK]
                 kernels.forward(source, turn, states, space.stage_sums[stage + 1, part], space.scratch[part])
+        if stage == depth:
+            for row in range(2):
+                tables.copy(space.output_sums[part, row, : p.kernel.shape[1]], saved.row_sums[b, row])
+    return 0
 
 
-@job
-def predict(progress: np.ndarray, thread: int, p: Problem, space: Space, readings: np.ndarray, out: Output) -> bool:
-    """The output under the running statistics. The job's first stage only fills the tables."""
-    while True:
-        step, part = stages.take(progress, thread, 2)
-        if part < 0:
-            return step == 2
-        if step:
-            _predict_part(p, space, readings, out, stages.share(progress, part, len(p.x), False), thread)
-        elif part == 0:
-            _fill_blocks(p, space, False)
-            for stage in range(len(readings)):
-                _fill_reading(p, stage, tables.Seen(0, 0, space.stage_sums[0]), readings[stage], out.statistics)
-        if stages.finish(progress, step):
-            stages.open_next(progress, step)
-
-
-@job
-def forward(
-    progress: np.ndarray, thread: int, p: Problem, space: Space, saved: Saved, out: Output, sequences: int, steps: int
-) -> bool:
-    """The output, for a batch that brings this many live sequences and steps to the statistics."""
-    count = len(saved.readings) + 1
-    while True:
-        step, part = stages.take(progress, thread, count)
-        if part < 0:
-            return step == count
-        rows = stages.share(progress, part, len(p.x), False)
-        if step:
-            _forward_part(p, space, saved, out, step - 1, part, rows)
-        else:
-            if part == 0:
-                _fill_blocks(p, space, False)
-            for b in rows:
-                kernels.add_moments(p.x[b], p.mask[b], space.stage_sums[0, part])
-        if stages.finish(progress, step):
-            if step < count - 1:
-                seen = tables.Seen(sequences, steps, space.stage_sums[step])
-                _fill_reading(p, step, seen, saved.readings[step], out.statistics)
-            stages.open_next(progress, step)
+def _prepare_backward(frame: int, step: int) -> int:
+    """The steps go down from the last stage. Stage -1 finishes the gradients for the blocks' weights."""
+    (p, saved, _), found, work = unpack(frame, StackBackward)
+    finished = len(p.shifts) - step + 1
+    if step == 0:
+        _fill_space(p, work.space, work.transposed, np.bool_(True))
+    elif finished > 0:
+        reading, sums = saved.readings[finished], work.space.stage_sums[finished]
+        tables.through_statistics(reading, sums, work.to_values)
+        tables.activation_gradients(finished - 1, reading, sums, found.shifts)
+    return finished >= 0
 
 
 @routine
-def _backward_part(
-    p: Problem, space: Space, saved: Saved, upstream: np.ndarray, found: Gradients, stage: int, part: int, rows: range
-) -> None:
-    """Stage -1 finishes the gradient for the input."""
-    length, depth = p.x.shape[1], len(p.shifts)
+def _spread_over_steps(call: StackBackward, b: int, part: int) -> None:
+    """The last stage for a mean over time, which needs no look at the states."""
+    (_, saved, upstream), _, work = call
+    sums, share_of_step = work.space.stage_sums[-1, part], 1 / max(work.space.live_steps[b], 1)
+    for j in range(upstream.mean.shape[1]):
+        work.by_step[b, 0, j] = upstream.mean[b, j] * share_of_step
+        sums[0, j] += saved.row_sums[b, 0, j] * work.by_step[b, 0, j]
+        sums[1, j] += saved.row_sums[b, 1, j] * work.by_step[b, 0, j]
+
+
+@routine
+def _backward_row(call: StackBackward, stage: int, b: int, part: int) -> None:
+    (p, saved, upstream), found, work = call
+    length, depth, space = p.x.shape[1], len(p.shifts), work.space
     scratch, for_reading = space.scratch[part], space.stage_sums[stage, part]
-    for b in rows:
-        for start in range((length - 1) // CHUNK * CHUNK, -1, -CHUNK):
-            source, stop = _saved_source(p, saved, max(stage, 0), b, start), start + CHUNK
-            gradient = for_z = found.for_z[b, start:stop]
-            for_x = found.x[b, start:stop]
-            if stage >= depth - 1:
-                # Working this gradient out again for the last block takes less time than storing it.
-                gradient = space.chunk[part, 1, : length - start]
-                arriving = upstream[b, start:stop] if upstream.shape[1] > 1 else upstream[b]
-                output, sums_once = _saved_source(p, saved, depth, b, start), for_reading[: 2 * (stage == depth)]
-                kernels.read_backward(output, arriving, gradient, sums_once, scratch[0])
-            if stage == depth:
-                kernels.fetch(source.values, -CHUNK, len(source.values))
-            elif stage < 0:
-                kernels.input_backward(source, found.to_values, for_x)
+    for start in range((length - 1) // CHUNK * CHUNK, -1, -CHUNK):
+        source, stop = _saved_source(p, saved, stage, b, start), start + CHUNK
+        gradient = for_z = found.inputs[b, start:stop]
+        if stage >= depth - 1:
+            # Working this gradient out again for the last block takes less time than storing it.
+            gradient = space.chunk[part, 1, : length - start]
+            arriving = upstream.sequences[b, start:stop] if p.return_sequences else work.by_step[b]
+            output, sums_once = _saved_source(p, saved, depth, b, start), for_reading[: 2 * (stage == depth)]
+            kernels.read_backward(output, arriving, gradient, sums_once, scratch[0])
+        if stage == depth:
+            kernels.fetch(source.values, -CHUNK, len(source.values))
+        else:
+            states = saved.states[stage, b]
+            before = states[start - 1] if start else states[0, :0]
+            arrived = Upstream(before, states[start:stop], gradient, work.to_values)
+            sums = Sums(work.for_weights[stage, part], work.for_factors[stage, part])
+            turn = _turn(p, space, work.transposed, stage, part, stop >= length)
+            kernels.turn_backward(source, turn, arrived, scratch[1] if stage else for_z, sums, scratch)
+            if stage:
+                kernels.source_backward(source, turn, scratch[1], for_z, for_reading, scratch)
+
+
+def _backward(frame: int, step: int, part: int, parts: int, thread: int) -> int:
+    call = unpack(frame, StackBackward)
+    (p, _, _), found, work = call
+    stage = len(p.shifts) - step
+    if stage >= 0:
+        for b in _rows(p, stage - 1, part, parts):
+            if step == 0 and not p.return_sequences:
+                _spread_over_steps(call, b, part)
             else:
-                states = saved.states[stage, b]
-                before = states[start - 1] if start else states[0, :0]
-                arrived = Upstream(before, states[start:stop], gradient, found.to_values)
-                sums = Sums(found.for_weights[stage, part], found.for_factors[stage, part], for_reading)
-                turn = _turn(p, space, stage, part, stop >= length)
-                kernels.backward(source, turn, arrived, for_z if stage else for_x, sums, scratch)
+                _backward_row(call, stage, b, part)
+    else:
+        for block in range(part, len(p.shifts), parts):
+            first, stop = _channels(p, block)
+            for_planes = found.shifts[block, network.PLANES].reshape(2, -1)
+            sums = work.for_weights[block], work.for_factors[block]
+            tables.block_gradients(_block(p, block), *sums, found.kernel[first:stop], for_planes)
+    return 0
 
 
-@job
-def backward(
-    progress: np.ndarray, thread: int, p: Problem, space: Space, saved: Saved, upstream: np.ndarray, found: Gradients
-) -> bool:
-    """The gradients. For a mean over time, `upstream` has one step: the gradient for each live one.
+def _prepare_input_backward(frame: int, step: int) -> int:
+    (p, readings, _), _, work = unpack(frame, StackInputBackward)
+    if step == 0:
+        _fill_space(p, work.space, work.transposed, np.bool_(True))
+    elif step == 1:
+        tables.through_statistics(readings[0], work.space.stage_sums[0], work.to_values)
+    return step < 2
 
-    The caller has then filled the last stage's sums, from `Output.row_sums`.
-    """
-    depth = len(p.shifts)
-    while True:
-        step, part = stages.take(progress, thread, depth + 2)
-        if part < 0:
-            return step == depth + 2
-        stage = depth - step
-        if step == 0 and part == 0:
-            _fill_blocks(p, space, True)
-        if stage < depth or not found.pooled:
-            _backward_part(p, space, saved, upstream, found, stage, part, stages.share(progress, part, len(p.x), True))
-        if stage < 0:
-            for block in range(part, depth, len(space.scratch)):
-                first, stop = _channels(p, block)
-                for_planes = found.shifts[block, network.PLANES].reshape(2, -1)
-                sums = found.for_weights[block], found.for_factors[block]
-                tables.block_gradients(_block(p, block), *sums, found.kernel[first:stop], for_planes)
-        if stages.finish(progress, step):
-            if stage >= 0:
-                tables.through_statistics(saved.readings[stage], space.stage_sums[stage], found.to_values)
-            if stage > 0:
-                tables.activation_gradients(stage - 1, saved.readings[stage], space.stage_sums[stage], found.shifts)
-            stages.open_next(progress, step)
+
+def _input_backward(frame: int, step: int, part: int, parts: int, thread: int) -> int:
+    """Goes back through the first kernel, and then through the input's statistics."""
+    (p, readings, for_inputs), found, work = unpack(frame, StackInputBackward)
+    space, turn = work.space, _turn(p, work.space, work.transposed, 0, part, False)
+    for b in _rows(p, step, part, parts):
+        for start in range((p.x.shape[1] - 1) // CHUNK * CHUNK, -1, -CHUNK):
+            arrived, for_x = for_inputs[b, start : start + CHUNK], found.x[b, start : start + CHUNK]
+            source = _source(p, readings, 0, arrived, b, start)
+            if step == 0:
+                kernels.source_backward(source, turn, arrived, for_x, space.stage_sums[0, part], space.scratch[part])
+            else:
+                kernels.input_backward(source, work.to_values, for_x)
+    return 0
+
+
+PREDICT = Operation(StackPrediction, SIZING, _prepare_prediction, _predict, parts_per_worker=8)
+FORWARD = Operation(StackForward, SIZING, _prepare_forward, _forward)
+BACKWARD = Operation(StackBackward, SIZING, _prepare_backward, _backward)
+# Few models need the gradient for their input. As an operation by itself, it is dropped from their graphs.
+INPUT_BACKWARD = Operation(StackInputBackward, SIZING, _prepare_input_backward, _input_backward)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_ocrnn.native.simd import job, routine
+from keras_ocrnn.native.simd import routine
 from keras_ocrnn.rnn.rotation import kernels, network, normalization, planes
 from keras_ocrnn.rnn.rotation.kernels import GAIN, OWN, PARTNER
 from keras_ocrnn.rnn.rotation.normalization import RESOLUTION, SMALLEST_VARIANCE, USUAL_BATCH
@@ -34,6 +34,13 @@ class _Plane(NamedTuple):
 
 
 @routine
+def copy(source: np.ndarray, target: np.ndarray) -> None:
+    """Between vectors. Numba's own assignment of slices may allocate."""
+    for j in range(len(source)):
+        target[j] = source[j]
+
+
+@routine
 def _plane(block: Block, k: int) -> _Plane:
     first_logit = block.origin[planes.TIME, k]
     logit = np.float64(first_logit) + block.shifts[planes.TIME, k] * planes.TIME_SPEED
@@ -47,7 +54,7 @@ def _plane(block: Block, k: int) -> _Plane:
     return _Plane(retention, gain, math.cos(angle), math.sin(angle), slope, angle_speed)
 
 
-@job
+@routine
 def fill_block(block: Block, factors: np.ndarray, weights: np.ndarray, transposed: bool) -> None:
     """Fills the two arrays of a `Turn`, but for the bias."""
     width, n = block.kernel.shape
@@ -61,7 +68,7 @@ def fill_block(block: Block, factors: np.ndarray, weights: np.ndarray, transpose
             weights[(j, i) if transposed else (i, j)] = block.kernel[i, j] * factors[GAIN, j]
 
 
-@job
+@routine
 def block_gradients(
     block: Block, for_weights: np.ndarray, for_factors: np.ndarray, for_kernel: np.ndarray, for_shifts: np.ndarray
 ) -> None:
@@ -136,7 +143,7 @@ def add_activation(shifts: np.ndarray, block: int, reading: np.ndarray) -> None:
 
 @routine
 def activation_gradients(block: int, reading: np.ndarray, for_reading: np.ndarray, for_shifts: np.ndarray) -> None:
-    """The gradients for the shifts that `add_activation` reads, from all threads' `Sums.for_reading`."""
+    """The gradients for the shifts that `add_activation` reads, from all threads' sums of `read_backward`."""
     speed = network.NORM_SPEED * (network.OUTPUT_GAIN if block == len(for_shifts) - 1 else 1.0)
     for j in range(for_shifts.shape[2]):
         inverse_deviation = reading[kernels.INVERSE_DEVIATION, j]

@@ -1,0 +1,161 @@
+"""A kernel that declares its arrays, so that any caller can check them, allocate them and run it without Python."""
+
+import functools
+import typing
+from collections.abc import Callable, Sequence
+from typing import Annotated, NamedTuple, NoReturn
+
+import numpy as np
+
+from keras_ocrnn.native import frames, stages
+from keras_ocrnn.native.frames import ADDRESS, COLUMNS, MAX_RANK, RANK, SHAPE, Axes, address_of, unpack, vector_at
+from keras_ocrnn.native.recycling import recycled
+from keras_ocrnn.native.simd import CACHE_LINE, c_function, job, routine
+
+# The columns of `Plan.arrays`. From `_AXES` on, each is the place of a size among `Sizes`, or minus 1 minus a number.
+_RANK, _ITEM_SIZE, _OPTIONAL, _ZEROED, _AXES = range(5)
+MISFIT = -1
+
+
+class Plan(NamedTuple):
+    """An operation, as compiled code sees it."""
+
+    arrays: Annotated[np.ndarray, Axes("arrays columns", "int64")]
+    given: int  # How many of the arrays are given. The results follow them, and then the scratch arrays.
+    results: int
+    sizes: int
+    parts_per_worker: int
+    measure: int  # The addresses of three C functions.
+    prepare: int
+    work: int
+
+
+class Sizing(NamedTuple):
+    """How the sizes that `Axes` name follow from what an operation is given."""
+
+    names: Sequence[str]  # The first is the number of threads to work on.
+    measure: Callable[[int, int], int]  # Takes the frame's address and one to `report` to. It is compiled.
+    # Raises the error that explains a misfit, from arrays that have only the given shapes. An absent one is `None`.
+    explain: Callable[[list[np.ndarray | None]], None]
+
+
+@routine
+def report(address: int, sizes: tuple[int, ...]) -> int:
+    for place in range(len(sizes)):
+        vector_at(address, len(sizes), np.int64)[place] = sizes[place]
+    return 0
+
+
+@routine
+def _axis(array: np.ndarray, axis: int, sizes: np.ndarray) -> int:
+    code = array[_AXES + axis]
+    return sizes[code] if code >= 0 else -1 - code
+
+
+@routine
+def _byte_size(array: np.ndarray, row: np.ndarray) -> int:
+    """From a row of `Plan.arrays` and that of a frame."""
+    return row[SHAPE : SHAPE + row[RANK]].prod() * array[_ITEM_SIZE]
+
+
+@job
+def fit(plan_address: int, frame: np.ndarray, sizes: np.ndarray) -> int:
+    """Checks the given arrays, and fills in `sizes` and the other shapes. Returns the bytes of scratch, or `MISFIT`."""
+    plan, scratch = unpack(plan_address, Plan), 0
+    for i in range(plan.given):
+        if frame[i, RANK] != plan.arrays[i, _RANK]:
+            return MISFIT
+    frames.call(plan.measure, (address_of(frame), address_of(sizes)))
+    for i in range(len(frame)):
+        array, row, rank = plan.arrays[i], frame[i], plan.arrays[i, _RANK]
+        if i < plan.given and array[_OPTIONAL] and not row[SHAPE : SHAPE + rank].any():
+            continue
+        for axis in range(rank):
+            if i < plan.given and row[SHAPE + axis] != _axis(array, axis, sizes):
+                return MISFIT
+            row[RANK], row[SHAPE + axis] = rank, _axis(array, axis, sizes)
+        if i >= plan.given + plan.results:
+            row[ADDRESS] = scratch
+            scratch += -(-_byte_size(array, row) // CACHE_LINE) * CACHE_LINE
+    return scratch
+
+
+@job
+def post(plan_address: int, frame: np.ndarray, scratch: int, board: np.ndarray) -> None:
+    """Lays the scratch arrays out from an address, and posts the job. The frame has the results' addresses."""
+    plan = unpack(plan_address, Plan)
+    for i in range(plan.given, len(frame)):
+        if i >= plan.given + plan.results:
+            frame[i, ADDRESS] += scratch
+        if plan.arrays[i, _ZEROED]:
+            vector_at(frame[i, ADDRESS], _byte_size(plan.arrays[i], frame[i]), np.uint8)[:] = 0
+    stages.post(board, plan.prepare, plan.work, address_of(frame))
+
+
+class Operation:
+    """A job of `stages`, which compiles when it is first used.
+
+    Args:
+        arrays: A record of three: what the job is given, its float32 results, and its scratch arrays.
+        sizing: Gives the sizes of their axes.
+        prepare: As for `stages.post`. The frame is that of `arrays`.
+        work: Likewise.
+        parts_per_worker: With small parts, a thread that starts late costs little.
+    """
+
+    def __init__(
+        self,
+        arrays: type,
+        sizing: Sizing,
+        prepare: Callable[[int, int], int],
+        work: Callable[[int, int, int, int, int], int],
+        parts_per_worker: int = 1,
+    ) -> None:
+        self.name = arrays.__name__
+        self.given, self.results, self._scratch = map(frames.rows_of, typing.get_type_hints(arrays).values())
+        self._sizing, self._steps, self._parts_per_worker = sizing, (prepare, work), parts_per_worker
+
+    def _encode(self, axes: Axes) -> list[int]:
+        codes = [-1 - int(size) if size.isdigit() else self._sizing.names.index(size) for size in axes.sizes.split()]
+        facts = axes.rank, np.dtype(axes.dtype).itemsize, axes.optional, axes.zeroed
+        return [*facts, *codes, *[0] * (MAX_RANK - axes.rank)]
+
+    @functools.cached_property
+    def plan(self) -> int:
+        """The address of the frame of its `Plan`."""
+        arrays = np.array([self._encode(axes) for axes in (*self.given, *self.results, *self._scratch)], np.int64)
+        counts = len(self.given), len(self.results), len(self._sizing.names), self._parts_per_worker
+        functions = [c_function(function) for function in (self._sizing.measure, *self._steps)]
+        return frames.pinned([arrays, *counts, *(function.address for function in functions)], functions)
+
+    def filled(self, given: Sequence[object]) -> list[object]:
+        """With an empty array in the place of each `None`."""
+        pairs = zip(given, self.given, strict=True)
+        return [np.empty((0,) * axes.rank, axes.dtype) if value is None else value for value, axes in pairs]
+
+    def refuse(self, frame: np.ndarray) -> NoReturn:
+        """Raises the `ValueError` for a frame that does not `fit`."""
+        shapes = [frames.shape_in(row) for row in frame[: len(self.given)]]
+        pairs = zip(shapes, self.given, strict=True)
+        self._sizing.explain(
+            [None if a.optional and not any(shape) else np.broadcast_to(0, shape) for shape, a in pairs]
+        )
+        raise ValueError(f"{self.name} was given arrays whose shapes do not fit together: {shapes}")
+
+    def __call__(self, *given: object) -> list[np.ndarray]:
+        """Runs it from Python, on arrays, numbers and `None`."""
+        arrays = [
+            np.asarray(value, axes.dtype, "C") for value, axes in zip(self.filled(given), self.given, strict=True)
+        ]
+        frame = np.zeros((len(arrays) + len(self.results) + len(self._scratch), COLUMNS), np.int64)
+        frame[: len(arrays)], sizes = frames.describe(arrays), np.zeros(len(self._sizing.names), np.int64)
+        scratch_bytes = fit(self.plan, frame, sizes)
+        if scratch_bytes == MISFIT:
+            self.refuse(frame)
+        result_rows = frame[len(arrays) :][: len(self.results)]
+        results, scratch = [recycled(*frames.shape_in(row)) for row in result_rows], recycled(scratch_bytes // 4)
+        result_rows[:] = frames.describe(results)
+        board = np.zeros(stages.HEADER + sizes[0] * self._parts_per_worker, np.int64)
+        post(self.plan, frame, scratch.ctypes.data, board)
+        stages.run(board, sizes[0])
+        return results
