@@ -31,6 +31,7 @@ VECTOR_IR = ir.VectorType(ir.FloatType(), LANES)
 _INT32 = ir.IntType(32)
 _INDICES_IR = ir.VectorType(_INT32, LANES)
 POINTER = types.CPointer(types.float32)
+TINY = 1e-30  # Smaller numbers become zero, because subnormal ones are very slow on some processors.
 CACHE_LINE = 64  # In bytes.
 Emitter = Callable[[BaseContext, ir.IRBuilder, Signature, list[ir.Value]], ir.Value]
 
@@ -206,6 +207,12 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 def magnitude(_: Any, value: Any) -> Any:
     """The absolute value of each lane."""
     return _VECTOR(_VECTOR), lambda context, builder, signature, args: call_llvm(builder, "fabs", VECTOR_IR, *args)
+
+
+@inline
+def flushed(value: Any) -> Any:
+    """Zero in the lanes that are below `TINY`."""
+    return if_less(magnitude(value), TINY, 0.0, value)
 
 
 @intrinsic

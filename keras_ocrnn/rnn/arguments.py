@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 import keras
 
+from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.orthogonal.initializers import BlockDiagonal
 from keras_ocrnn.rnn import activations
 from keras_ocrnn.rnn.activations import Activation, LeakyReLU6, NonPositive, modrelu
@@ -101,3 +102,8 @@ def checked_memory(memory: Memory | None, update: str) -> Memory:
             f"constant holds. Received: memory={memory!r}"
         )
     return checked_finite_memory(memory)
+
+
+def as_initializer(initial: Callable[[], Tensor]) -> Callable[..., Tensor]:
+    """For `add_weight`, from a function that gives a weight's first value."""
+    return lambda shape, dtype=None: keras.ops.cast(initial(), dtype)

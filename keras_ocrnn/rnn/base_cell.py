@@ -115,9 +115,7 @@ class BaseCell(CarriesState, keras_loop.SequenceDropout):
         self._add_weights(input_shape[-1])
 
     def _add_weight(self, name: str, shape: Shape, initial: Callable[[], Tensor], **options: object) -> keras.Variable:
-        def initializer(shape: Shape, dtype: str | None = None) -> Tensor:
-            return ops.cast(initial(), dtype)
-
+        initializer = arguments.as_initializer(initial)
         return self.add_weight(name=name, shape=shape, initializer=initializer, autocast=False, **options)
 
     def _training_options(self, prefix: str) -> dict[str, object]:

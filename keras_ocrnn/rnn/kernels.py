@@ -18,8 +18,10 @@ from keras_ocrnn.native import threads
 from keras_ocrnn.native.matmul import TILE_ROWS, matmul
 from keras_ocrnn.native.simd import (
     LANES,
+    TINY,
     at,
     empty,
+    flushed,
     if_less,
     inline,
     kernel,
@@ -35,7 +37,6 @@ from keras_ocrnn.rnn.step import StepWeights
 
 _Lanes: TypeAlias = Any  # A register of floats, which exists only in compiled code.
 _CHUNK = 144  # Rows gathered for each update of the weights' gradient.
-_TINY = 1e-30  # Smaller numbers become zero, because subnormal ones are very slow on some processors.
 _ROUNDING = 2.0**-22  # Two units in the last place of a float32.
 
 
@@ -145,11 +146,6 @@ def _add_to(array: np.ndarray, row: int, j: int, value: _Lanes) -> None:
     store(at(array, row, j), LANES, load(at(array, row, j), LANES) + value)
 
 
-@inline
-def _flushed(value: _Lanes) -> _Lanes:
-    return if_less(magnitude(value), _TINY, 0.0, value)
-
-
 @kernel(*_PROBLEM, reads(1, types.intp), reads(2), writes(3), writes(2), writes(2), writes(2), writes(2))
 def _forward(
     x: np.ndarray,
@@ -215,7 +211,7 @@ def _forward(
                 if smoothed:
                     kept = load(at(previous, r, j), LANES) * load(at(per_unit, CARRY, j), LANES)
                     h = kept + h * load(at(per_unit, INFLOW, j), LANES)
-                h = _flushed(h)
+                h = flushed(h)
                 if len(y):
                     store(at(y, b, t, j), n - j, h)
                     prefetch(at(y, b, t + 2, j))
@@ -302,7 +298,7 @@ def _backward(
                     for later in range(t, end):
                         g = g + load(at(dy, b, later, j), n - j)
                     prefetch(at(dy, b, t - 2, j))
-                g = _flushed(g)
+                g = flushed(g)
                 target = h = load(at(y, b, t, j), n - j)
                 if smoothed:
                     store(at(bypass, r, j), LANES, g * load(at(per_unit, CARRY, j), LANES))
@@ -373,7 +369,7 @@ def per_unit_table(n: int, activation: KernelActivation, step: StepWeights) -> n
     if step.carry is not None:
         table[CARRY, :n] = step.carry
         table[INFLOW, :n] = step.inflow
-        table[INVERSE_INFLOW, :n] = 1 / np.maximum(table[INFLOW, :n], _TINY)
+        table[INVERSE_INFLOW, :n] = 1 / np.maximum(table[INFLOW, :n], TINY)
     return table
 
 

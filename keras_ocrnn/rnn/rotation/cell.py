@@ -116,7 +116,8 @@ class RotationRNNCell(BaseCell):
         return identity @ planes.Planes(ops.zeros_like(angles), angles).matrix()
 
     def prepare(self) -> StepWeights:
-        return self.read_weights().prepared(self.memory)
+        weights = self.read_weights()
+        return weights.prepared(weights.planes(self.memory))
 
     def draw_state_dropout_mask(self, rows: int | Tensor) -> Tensor:
         """Zeros and ones by plane. Scaled up as other masks are, the kept planes would grow at every step."""

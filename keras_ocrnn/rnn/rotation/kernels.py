@@ -15,10 +15,10 @@ from keras_ocrnn.native.simd import (
     CACHE_LINE,
     LANES,
     at,
+    flushed,
     if_less,
     inline,
     load,
-    magnitude,
     prefetch,
     routine,
     store,
@@ -27,7 +27,6 @@ from keras_ocrnn.native.simd import (
 
 _Lanes: TypeAlias = Any  # A register of floats, which exists only in compiled code.
 CHUNK = 72
-_TINY = 1e-30  # Smaller numbers become zero, because subnormal ones are very slow on some processors.
 
 # The rows of `Source.reading`. A value v is read as z = (v - MEAN) * SCALE + OFFSET, times SLOPE if z is negative.
 # The last two rows are for the gradient through the statistics; WEIGHT is each value's share in them.
@@ -72,6 +71,13 @@ def thread_count(x: np.ndarray, kernel: np.ndarray, allowed: int) -> int:
 
 
 @inline
+def live_from(mask: np.ndarray, start: int) -> np.ndarray:
+    """A chunk of one row's mask. It is absent if every step is live, because that is faster."""
+    live = mask[start : start + CHUNK]
+    return live[: 0 if live.all() else CHUNK]
+
+
+@inline
 def _vector(table: np.ndarray, row: int, j: int) -> _Lanes:
     return load(at(table, row, j), LANES)
 
@@ -89,11 +95,6 @@ def _dropped(value: _Lanes, dropout: np.ndarray, j: int) -> _Lanes:
 @inline
 def _turned(h: _Lanes, own: _Lanes, partner: _Lanes, plus: _Lanes) -> _Lanes:
     return swap_pairs(h) * partner + (h * own + plus)
-
-
-@inline
-def _flushed(value: _Lanes) -> _Lanes:
-    return if_less(magnitude(value), _TINY, 0.0, value)
 
 
 @inline
@@ -219,7 +220,7 @@ def forward(source: Source, turn: Turn, states: np.ndarray, moments: np.ndarray,
                 total, squares = total + h, squares + h * h
             if len(states):
                 store(at(states, t, j), states.shape[1] - j, h)
-        store(at(state, j), n - j, _flushed(h))
+        store(at(state, j), n - j, flushed(h))
         store(at(operand, 0, j), LANES, total)
         store(at(operand, 1, j), LANES, squares)
     _add_rows(moments, operand, n)
@@ -268,7 +269,7 @@ def turn_backward(
                 g = g + arriving
                 store(at(for_inputs, t, j), LANES, zero)
             h = previous
-        store(at(for_state, j), n - j, _flushed(g))
+        store(at(for_state, j), n - j, flushed(g))
         store(at(partial, OWN, j), LANES, _dropped(for_own, state_dropout, j))
         store(at(partial, PARTNER, j), LANES, _dropped(for_partner, state_dropout, j))
         store(at(partial, BIAS, j), LANES, for_bias)

@@ -136,8 +136,8 @@ def _fill_space(p: _Problem, space: _Space, weights: np.ndarray, transposed: boo
 
 @routine
 def _source(p: _Problem, space: _Space, b: int, start: int) -> Source:
-    stop, no_dropout = start + CHUNK, p.bias[:0]
-    return Source(p.x[b, start:stop], p.mask[b, start:stop], no_dropout, space.reading, p.x.shape[2])
+    live, no_dropout = kernels.live_from(p.mask[b], start), p.bias[:0]
+    return Source(p.x[b, start : start + CHUNK], live, no_dropout, space.reading, p.x.shape[2])
 
 
 def _prepare_forward(frame: int, step: int) -> int:

@@ -28,8 +28,7 @@ class Weights(NamedTuple):
     def planes(self, memory: float) -> Planes:
         return planes_from(self.origin, self.shifts, memory)
 
-    def prepared(self, memory: float) -> StepWeights:
-        planes = self.planes(memory)
+    def prepared(self, planes: Planes) -> StepWeights:
         gains = planes.gains()
         return StepWeights(
             self.kernel * gains, planes.matrix(), None if self.bias is None else self.bias * gains, add_bias
@@ -38,10 +37,9 @@ class Weights(NamedTuple):
 
 def portable(batch: Sequences, weights: Weights, memory: float) -> Outputs:
     """Every state and the last one. A masked step keeps the state as it is."""
-    step = weights.prepared(memory)
+    planes = weights.planes(memory)
+    step = weights.prepared(planes)
     x = zero_where_masked(batch.x, batch.mask)
     inputs = add_bias(ops.matmul(x, step.kernel), step.bias)
-    states = chunks.all_states(
-        weights.planes(memory), inputs, batch.initial_state, batch.mask, batch.state_dropout_mask
-    )
+    states = chunks.all_states(planes, inputs, batch.initial_state, batch.mask, batch.state_dropout_mask)
     return Outputs(states, states[:, -1])

@@ -107,11 +107,8 @@ class RotationStack(keras.layers.Layer):
         )
 
     def _add_weight(self, name: str, shape: Shape, initial: Callable[[], Tensor], **options: object) -> keras.Variable:
-        def initializer(shape: Shape, dtype: str | None = None) -> Tensor:
-            return ops.cast(initial(), dtype)
-
         # The statistics of raw input need 32 bits under any policy.
-        dtype = arguments.recurrence_dtype(self)
+        dtype, initializer = arguments.recurrence_dtype(self), arguments.as_initializer(initial)
         return self.add_weight(name=name, shape=shape, initializer=initializer, dtype=dtype, autocast=False, **options)
 
     def read_weights(self) -> network.Weights:

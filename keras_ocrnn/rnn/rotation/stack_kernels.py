@@ -67,7 +67,7 @@ def _source(p: Problem, readings: np.ndarray, stage: int, states: np.ndarray, b:
     """A chunk of row b, given that chunk's states in the block before the stage."""
     dropout = p.dropout_masks[stage - 1, b] if 0 < stage < len(p.shifts) else p.kernel[0, :0]
     values, width = (states, p.kernel.shape[1]) if stage else (p.x[b, start : start + CHUNK], p.x.shape[2])
-    return Source(values, p.mask[b, start : start + CHUNK], dropout, readings[stage], width)
+    return Source(values, kernels.live_from(p.mask[b], start), dropout, readings[stage], width)
 
 
 @routine
