@@ -94,6 +94,21 @@ def test_gradients_match_finite_differences(sequences, training, path, x, mask, 
     )
 
 
+@pytest.mark.parametrize("rate", [0.15, 0.4])
+def test_the_noise_has_the_mean_and_the_variance_of_dropout(rate, monkeypatch):
+    stack, batches = ko.RotationStack(100, dropout=rate, seed=0), []
+    stack.build((None, 1, 1))
+    monkeypatch.setattr(stack, "run", lambda batch, training: batches.append(batch) or (batch.x, None))
+    for training in True, True, False:
+        stack(np.ones((500, 1, 1), "float32"), training=training)
+    first, second = (array(batch.dropout_masks) for batch in batches[:2])
+    dropped = array(layers.Dropout(rate, seed=0)(np.ones(first.shape, "float32"), training=True))
+    assert [first.mean(), first.var()] == pytest.approx([dropped.mean(), dropped.var()], 0.05)
+    assert first.min() > 0
+    assert not np.array_equal(first, second)
+    assert batches[2].dropout_masks is None
+
+
 def test_a_first_batch_goes_as_through_keras_s_own_normalisation(path, x):
     stack = ko.RotationStack(2, depth=2, dropout=0)
     found = stack(x, training=True)

@@ -1,5 +1,6 @@
 """The deep network of rotation layers."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,8 @@ class RotationStack(keras.layers.Layer):
         depth: The number of blocks.
         return_sequences: Whether to return the output at every step, which is zero at a masked one. Otherwise
             the layer returns its mean over the steps that are not masked.
-        dropout: The fraction of units to drop between blocks, the same ones at every step.
+        dropout: The strength of the noise between blocks. Each unit gets a random gain for a whole sequence, which
+            varies as much as if this fraction of the units were dropped.
         time_constant_initializer: As for `RotationRNNCell`. It is asked for `(depth, units / 2)` values.
         angle_initializer: Likewise.
         kernel_regularizer: Regularizer for `kernel`, which holds those of all blocks.
@@ -57,7 +59,7 @@ class RotationStack(keras.layers.Layer):
         units: int,
         depth: int = 3,
         return_sequences: bool = False,
-        dropout: float = 0.1,
+        dropout: float = 0.15,
         time_constant_initializer: Identifier = "auto",
         angle_initializer: Identifier = "auto",
         kernel_regularizer: Identifier = None,
@@ -130,12 +132,18 @@ class RotationStack(keras.layers.Layer):
         batch = network.Batch(ops.cast(sequences, self.kernel.dtype), runner.as_step_mask(mask))
         runner.check_shapes(runner.Sequences(batch.x, mask=batch.mask), self._features, self.units)
         if training and self.dropout and self.depth > 1:
-            ones = ops.ones((self.depth - 1, ops.shape(batch.x)[0], self.units), self.kernel.dtype)
-            batch = batch._replace(dropout_masks=keras.random.dropout(ones, self.dropout, seed=self.seed_generator))
+            batch = batch._replace(dropout_masks=self._random_gains(ops.shape(batch.x)[0]))
         output, statistics = self.run(batch, bool(training))
         if statistics is not None:
             self.statistics.assign(ops.stop_gradient(statistics))
         return ops.cast(output, self.compute_dtype)
+
+    def _random_gains(self, rows: Tensor | int) -> Tensor:
+        """Log-normal, with the mean and the variance of a dropout mask. They are more accurate than zeros."""
+        log_variance = -math.log1p(-min(self.dropout, 0.999))  # At 1 it would be infinite.
+        shape = self.depth - 1, rows, self.units
+        logs = keras.random.normal(shape, -log_variance / 2, log_variance**0.5, self.kernel.dtype, self.seed_generator)
+        return ops.exp(logs)
 
     def run(self, batch: network.Batch, training: bool) -> network.Result:
         """Runs the blocks by the fastest path that is safe here. A frozen layer keeps its statistics."""
