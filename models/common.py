@@ -12,6 +12,8 @@ import tensorflow as tf
 
 import keras_ocrnn as ko
 
+WEIGHT_DECAY = 0.05
+
 
 def _lstm(units, return_sequences=False, **orthogonal_options):
     """An LSTM with about as many trained parameters: 4m² against the orthogonal layers' n²/2."""
@@ -60,11 +62,14 @@ def batches(arrays, size):
     return tf.data.Dataset.from_tensor_slices(arrays).batch(size).with_options(options)
 
 
-def cosine_adamw(rate, steps, weight_decay=0.05):
-    """AdamW, whose rate warms up for 3% of the steps and then falls to zero."""
+def cosine(rate, steps):
+    """A rate that warms up for 3% of the steps and then falls to zero."""
     warmup = steps * 3 // 100
-    schedule = keras.optimizers.schedules.CosineDecay(0.0, steps - warmup, warmup_target=rate, warmup_steps=warmup)
-    return keras.optimizers.AdamW(schedule, weight_decay)
+    return keras.optimizers.schedules.CosineDecay(0.0, steps - warmup, warmup_target=rate, warmup_steps=warmup)
+
+
+def cosine_adamw(rate, steps):
+    return keras.optimizers.AdamW(cosine(rate, steps), WEIGHT_DECAY)
 
 
 def _replace(path, write):

@@ -6,29 +6,34 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from common import Run, cosine_adamw, parser, print_header, print_row, trained_parameters
+from common import WEIGHT_DECAY, Run, cosine, parser, print_header, print_row, trained_parameters
 from mnist import evaluate, load, shuffled
 
 import keras_ocrnn as ko
 
 BATCH = 32
-UNITS = 128
-ERASED_PIXELS = 0.1
+UNITS = 136
+ERASED_PIXELS = 0.15
 
 
 def build(units, steps):
     # Permuted pixels have a flat spectrum, and what the first block makes of them changes slowly.
-    angles = np.outer([np.pi, 0.2, 0.2], (np.arange(units // 2) + 0.5) / (units // 2))
+    angles = np.outer([np.pi, 0.4, 0.1], (np.arange(units // 2) + 0.5) / (units // 2))
     stack = ko.RotationStack(
         units,
-        dropout=0.03,
-        time_constant_initializer=ko.LogSpaced(400, 4000, scattered=True),
+        dropout=0,
+        time_constant_initializer=ko.LogSpaced([50, 100, 400], [400, 1000, 4000], scattered=True),
         angle_initializer=keras.initializers.Constant(angles.tolist()),
         memory=5000,
     )
-    model = keras.Sequential([keras.Input((None, 1)), stack, keras.layers.Dense(10)])
+    model = keras.Sequential([keras.Input((None, 1)), stack, keras.layers.Dense(10, name="head")])
     loss = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1)
-    model.compile(cosine_adamw(3e-3, steps), loss, metrics=["accuracy"])
+    decay = {"weight_decay": WEIGHT_DECAY, "adam_weight_decay": WEIGHT_DECAY}
+    model.compile(
+        keras.optimizers.Muon(cosine(3e-3, steps), exclude_layers=["head"], rms_rate=0.3, **decay),
+        loss,
+        metrics=["accuracy"],
+    )
     return model
 
 
@@ -42,7 +47,7 @@ def with_noise(data, epochs, epoch):
 def main():
     options = parser(__doc__, cells=())
     options.add_argument("data", type=Path, help="mnist.npz, as Keras publishes it")
-    options.add_argument("--epochs", type=int, default=40)
+    options.add_argument("--epochs", type=int, default=60)
     options = options.parse_args()
     units, epochs = (8, 1) if options.quick else (UNITS, options.epochs)
     parts = load(options.data, "permuted", options.quick)

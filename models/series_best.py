@@ -1,10 +1,11 @@
 """Real signals under our best recipe, with at most 12,000 parameters. Every contender gets the same one.
 
-It is AdamW on a cosine schedule, label smoothing, and sequences that are moved and stretched at random.
+It is AdamW on a cosine schedule, label smoothing, and sequences that are distorted at random.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
@@ -17,17 +18,30 @@ import keras_ocrnn as ko
 BATCH = 32
 
 
+def levelled(x):
+    """HAR's windows, with the body's acceleration and rotation each brought close to one level.
+
+    Sitting and standing differ in a sway that is some fifty times weaker than walking.
+    """
+    motion = x[..., :6].reshape(*x.shape[:2], 2, 3)
+    motion = motion - motion.mean(1, keepdims=True)
+    levels = np.sqrt(np.mean(motion**2, (1, 3), keepdims=True)) + 1e-4
+    return np.concatenate([(motion / levels**0.85).reshape(*x.shape[:2], 6), x[..., 6:]], 2)
+
+
 class Recipe(NamedTuple):
     epochs: int
     shift: int  # The most steps by which a sequence is moved.
     stretch: float  # The largest change in the logarithm of its speed.
     stack: dict  # The arguments of `RotationStack`.
+    gain: float = 0.0  # The deviation of the logarithm of a random gain, which also has a random sign.
+    prepare: Callable[[np.ndarray], np.ndarray] = np.asarray
 
 
 RECIPES = {
-    "HAR": Recipe(20, 12, 0.15, {"units": 64}),
-    "keywords": Recipe(60, 5, 0.15, {"units": 64}),
-    "FordA": Recipe(60, 100, 0.0, {"units": 64, "dropout": 0.03, "angle_initializer": ko.LogSpaced(0.04, 1)}),
+    "HAR": Recipe(20, 12, 0.15, {"units": 70}, prepare=levelled),
+    "keywords": Recipe(60, 5, 0.15, {"units": 70}),
+    "FordA": Recipe(60, 100, 0.0, {"units": 70, "dropout": 0.03, "angle_initializer": ko.LogSpaced(0.04, 1)}, 0.1),
 }
 CONTENDERS = {
     "RotationStack": lambda recipe: [ko.RotationStack(**recipe.stack)],
@@ -37,7 +51,7 @@ CONTENDERS = {
 
 
 def distorted(x, recipe, rng):
-    """Each sequence moved and stretched about its middle, and mirrored at its ends."""
+    """Each sequence moved and stretched about its middle, mirrored at its ends, and perhaps given a gain."""
     rows, last = np.arange(len(x))[:, None], x.shape[1] - 1
     speeds = np.exp(rng.uniform(-recipe.stretch, recipe.stretch, rows.shape))
     times = (
@@ -46,7 +60,10 @@ def distorted(x, recipe, rng):
     times = last - np.abs(last - times % (2 * last))
     before = np.minimum(times.astype(int), last - 1)
     share = (times - before).astype("float32")[..., None]
-    return x[rows, before] * (1 - share) + x[rows, before + 1] * share
+    x = x[rows, before] * (1 - share) + x[rows, before + 1] * share
+    if recipe.gain:
+        x *= (rng.choice([-1, 1], rows.shape) * rng.lognormal(0, recipe.gain, rows.shape))[..., None]
+    return x
 
 
 def train(body, examples, recipe, seed, xla=False):
@@ -63,8 +80,9 @@ def train(body, examples, recipe, seed, xla=False):
 
 def measure(contender, task, recipe, seed):
     keras.utils.set_random_seed(seed)
-    model = train(CONTENDERS[contender](recipe), task.train, recipe, seed, xla=contender != "RotationStack")
-    score = series.score(model.predict(task.scored.x, 128, verbose=0), task.scored.y)
+    examples = task.train._replace(x=recipe.prepare(task.train.x))
+    model = train(CONTENDERS[contender](recipe), examples, recipe, seed, xla=contender != "RotationStack")
+    score = series.score(model.predict(recipe.prepare(task.scored.x), 128, verbose=0), task.scored.y)
     return {"score": score, "parameters": trained_parameters(model)}
 
 

@@ -232,3 +232,12 @@ def test_every_stored_folder_opens(path):
 
 def test_the_stored_models_stay_small():
     assert 0 < sum(path.stat().st_size for path in (ROOT / "saved_models").rglob("*")) < 15e6
+
+
+def test_levelling_brings_quiet_and_loud_windows_close_and_keeps_gravity(rng):
+    import series_best
+
+    loud = rng.normal(size=(3, 128, 9)).astype("float32")
+    levelled, quiet = series_best.levelled(loud), series_best.levelled(loud / 50)
+    assert_close(quiet[..., :6], levelled[..., :6] / 50**0.15, 0.01)
+    assert_close(levelled[..., 6:], loud[..., 6:])
