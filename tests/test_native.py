@@ -1,7 +1,9 @@
 """The kernels' memory and threads, and the ways by which TensorFlow calls them."""
 
+import contextlib
 import gc
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -135,6 +137,31 @@ def test_a_job_gets_done_though_no_other_thread_starts(long_batch, allow_threads
     monkeypatch.setattr(threads, "start", lambda work, thread: asked.append(thread))
     assert_close(stack(long_batch), expected)
     assert asked == [1, 2, 3, 4]
+
+
+def test_other_threads_finish_the_job_of_an_interrupted_caller(long_batch, allow_threads, monkeypatch):
+    from keras_ocrnn.native import operation, threads
+
+    stack, helpers, made = built(ko.RotationStack), [], []
+    expected = stack(long_batch)
+
+    def watched(*shape, recycled=operation.recycled):
+        made.append(weakref.ref(fresh := recycled(*shape)))
+        return fresh
+
+    def interrupt(work, thread):
+        helpers.append(work)
+        raise KeyboardInterrupt
+
+    allow_threads(2)
+    monkeypatch.setattr(operation, "recycled", watched)
+    monkeypatch.setattr(threads, "start", interrupt)
+    with contextlib.suppress(KeyboardInterrupt):
+        stack(long_batch)
+    gc.collect()
+    assert all(array() is not None for array in made)
+    helpers[0](1)
+    assert_close(made[0](), expected)
 
 
 def test_callers_on_several_threads_get_their_own_results(way_in, allow_threads, long_batch):

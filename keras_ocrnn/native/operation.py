@@ -136,10 +136,11 @@ class Operation:
     def refuse(self, frame: np.ndarray) -> NoReturn:
         """Raises the `ValueError` for a frame that does not `fit`."""
         shapes = [frames.shape_in(row) for row in frame[: len(self.given)]]
-        pairs = zip(shapes, self.given, strict=True)
-        self._sizing.explain(
-            [None if a.optional and not any(shape) else np.broadcast_to(0, shape) for shape, a in pairs]
-        )
+        stand_ins = [
+            None if axes.optional and not any(shape) else np.broadcast_to(0, shape)
+            for shape, axes in zip(shapes, self.given, strict=True)
+        ]
+        self._sizing.explain(stand_ins)
         raise ValueError(f"{self.name} was given arrays whose shapes do not fit together: {shapes}")
 
     def __call__(self, *given: object) -> list[np.ndarray]:
@@ -157,5 +158,5 @@ class Operation:
         result_rows[:] = frames.describe(results)
         board = np.zeros(stages.HEADER + sizes[0] * self._parts_per_worker, np.int64)
         post(self.plan, frame, scratch.ctypes.data, board)
-        stages.run(board, sizes[0])
+        stages.run(board, sizes[0], (frame, arrays, results, scratch))
         return results

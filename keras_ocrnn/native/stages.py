@@ -20,7 +20,7 @@ from keras_ocrnn.native.simd import Emitter, job, routine
 
 # A board holds three addresses, the open stage, how many parts are finished, and for each part its next stage.
 _PREPARE, _WORK, _FRAME, _OPEN, _FINISHED, HEADER = range(6)
-_NOT_BEGUN, _DONE = -1, -2
+_BEGINNING, _NOT_BEGUN, _DONE = -1, -2, -3
 # A thread looks this often for an open part, some hundreds of microseconds, before it gives up its core for a while.
 _PATIENCE = 200_000
 PAUSE_MICROSECONDS = 50
@@ -101,9 +101,9 @@ def _open(board: np.ndarray, stage: int) -> None:
 
 @job
 def serve(board: np.ndarray, thread: int) -> bool:
-    """Works until there is no part to take, and tells whether the job is done. Thread 0 begins the job."""
+    """Works until there is no part to take, and tells whether the job is done. The first thread begins it."""
     parts = len(board) - HEADER
-    if thread == 0 and _read(board, _OPEN) == _NOT_BEGUN:
+    if _replace(board, _OPEN, _NOT_BEGUN, _BEGINNING):
         _open(board, 0)
     while True:
         stage, part = _take(board, thread)
@@ -114,10 +114,10 @@ def serve(board: np.ndarray, thread: int) -> bool:
             _open(board, stage + 1)
 
 
-def run(board: np.ndarray, workers: int) -> None:
-    """Does a posted job on Python's threads."""
+def run(board: np.ndarray, workers: int, memory: object) -> None:
+    """Does a posted job on Python's threads. They hold on to its `memory`, because the caller may be interrupted."""
 
-    def work(thread: int) -> None:
+    def work(thread: int, held: object = memory) -> None:
         while not serve(board, thread):
             time.sleep(PAUSE_MICROSECONDS / 1e6)
 

@@ -8,6 +8,7 @@ from keras_ocrnn.native import operation
 from keras_ocrnn.native.frames import Axes, unpack
 from keras_ocrnn.native.simd import padded_width, routine
 from keras_ocrnn.native.stages import share
+from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.rotation import kernels, tables
 from keras_ocrnn.rnn.rotation.kernels import BIAS, CHUNK, Source, Sums, Turn, Upstream
 from keras_ocrnn.rnn.sequences import Sequences, check_shapes
@@ -60,7 +61,7 @@ def _measure(frame: int, address: int) -> int:
     return operation.report(address, sizes)
 
 
-def _explain(given: list) -> None:
+def _explain(given: list[Tensor]) -> None:
     p = _Problem(*given[: len(_Problem._fields)])
     check_shapes(Sequences(p.x, p.initial, p.mask), *p.kernel.shape)
 

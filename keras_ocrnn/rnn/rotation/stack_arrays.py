@@ -7,6 +7,7 @@ import numpy as np
 from keras_ocrnn.native import operation
 from keras_ocrnn.native.frames import Axes, unpack
 from keras_ocrnn.native.simd import LANES, padded_width
+from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.rotation.kernels import CHUNK, thread_count
 from keras_ocrnn.rnn.sequences import Sequences, check_shapes
 
@@ -72,7 +73,7 @@ def _measure(frame: int, address: int) -> int:
     return operation.report(address, sizes)
 
 
-def _explain(given: list) -> None:
+def _explain(given: list[Tensor]) -> None:
     p = Problem(*given[: len(Problem._fields)])
     depth, _, units = p.shifts.shape
     check_shapes(Sequences(p.x, mask=p.mask), len(p.kernel) - (depth - 1) * units, units)
