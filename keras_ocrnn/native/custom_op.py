@@ -26,6 +26,8 @@ from keras_ocrnn.native.tensor import Tensor
 _LIBRARY = ctypes.CDLL("libtensorflow_framework.so.2")
 _FLOAT32, _INVALID_ARGUMENT = tf.float32.as_datatype_enum, tf.errors.INVALID_ARGUMENT
 _POINTER = ctypes.c_void_p
+_callbacks: list[object] = []  # TensorFlow has only their addresses.
+_registering = threading.Lock()
 
 
 def _address(function: Callable[..., object]) -> int:
@@ -160,18 +162,15 @@ def _registered(job: Operation) -> str:
         return 0
 
     addresses = job.plan, c_function(posix_threads.helper).address, _address(refuse)
-    kernel = frames.pinned(addresses, refuse)
+    kernel = frames.pinned(addresses)
     create = numba.cfunc(int64(int64))(lambda construction: kernel)
-    frames.pinned((), create)
+    _callbacks.extend([refuse, create])
 
     name = f"KerasOcrnn{job.name}"
     _define(name, job)
     builder = _call("TF_NewKernelBuilder", name, "CPU", create.address, c_function(_compute).address, None)
     _check("TF_RegisterKernelBuilder", name, builder)
     return name
-
-
-_registering = threading.Lock()
 
 
 def add_to_graph(job: Operation, given: Sequence[Tensor | float | None]) -> list[Tensor]:

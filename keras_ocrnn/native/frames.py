@@ -58,11 +58,11 @@ def describe(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return np.array(rows, np.int64)
 
 
-def pinned(fields: Sequence[np.ndarray | int], *needed: object) -> int:
-    """The address of the frame of int64 fields. They, and what else they need, stay until the process ends."""
+def pinned(fields: Sequence[np.ndarray | int]) -> int:
+    """The address of the frame of int64 fields, which stay until the process ends."""
     arrays = [np.asarray(field, np.int64) for field in fields]
     frame = describe(arrays)
-    _pinned.append((frame, arrays, needed))
+    _pinned.append((frame, arrays))
     return frame.ctypes.data
 
 

@@ -125,8 +125,8 @@ class Operation:
         """The address of the frame of its `Plan`."""
         arrays = np.array([self._encode(axes) for axes in (*self.given, *self.results, *self._scratch)], np.int64)
         counts = len(self.given), len(self.results), len(self._sizing.names), self._parts_per_worker
-        functions = [c_function(function) for function in (self._sizing.measure, *self._steps)]
-        return frames.pinned([arrays, *counts, *(function.address for function in functions)], functions)
+        functions = [c_function(function).address for function in (self._sizing.measure, *self._steps)]
+        return frames.pinned([arrays, *counts, *functions])
 
     def filled(self, given: Sequence[object]) -> list[object]:
         """With an empty array in the place of each `None`."""

@@ -1,6 +1,6 @@
 """Does a job of `stages` on threads that compiled code starts by itself.
 
-Starting a thread takes no longer than waking one, so there is no pool to share between callers or to lose in a fork.
+Each job starts its own, so there is no pool to share between callers or to lose in a fork.
 """
 
 import numpy as np

@@ -2,7 +2,7 @@
 
 The operations are LLVM's portable ones, so one source serves AVX-512, AVX2, SSE and NEON.
 Nothing here checks bounds, and a pointer does not keep its array alive: kernels get every
-buffer, scratch included, from their Python caller.
+buffer, scratch included, from their caller.
 """
 
 import functools
@@ -65,7 +65,7 @@ routine = numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True,
 
 @functools.cache
 def c_function(function: Callable[..., int]) -> CFunc:
-    """Compiles a function like a `job`, for callers in C. Its arguments and its result are int64."""
+    """Compiles a function like a `job`, for callers in C, and keeps it. Its arguments and its result are int64."""
     signature = types.int64(*[types.int64] * function.__code__.co_argcount)
     return numba.cfunc(signature, _nrt=False, cache=True, error_model="numpy")(function)
 
@@ -83,7 +83,7 @@ def writes(ndim: int, dtype: Any = types.float32) -> Any:
 def empty(*shape: int) -> np.ndarray:
     """A float32 array that starts on a cache line, which TensorFlow adopts without a copy."""
     raw = np.empty(math.prod(shape) + 16, np.float32)
-    return np.ndarray(shape, np.float32, raw, -raw.__array_interface__["data"][0] % 64)
+    return np.ndarray(shape, np.float32, raw, -raw.__array_interface__["data"][0] % CACHE_LINE)
 
 
 @register_jitable
