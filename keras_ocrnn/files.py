@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import signal
 import tempfile
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -27,13 +29,57 @@ def check_free(path: Path, overwrite: bool = False) -> None:
         raise PermissionError(f"{path} cannot be written, because {folder} is no folder that you can write to.")
 
 
+class _Terminated(BaseException):
+    """Carries a SIGTERM up the stack."""
+
+
+@contextlib.contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """Lets the `with` and `finally` blocks inside clean up before SIGTERM ends the process, as they do on Ctrl-C.
+
+    A program that handles the signal itself keeps its handler. Only the main thread can set one.
+    """
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received = []
+
+    def unwind(*details: object) -> None:
+        received.append(details)
+        raise _Terminated
+
+    signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:  # Also where a library has swallowed the exception, or wrapped it in another.
+            signal.raise_signal(signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def _folder_for(path: Path) -> Iterator[None]:
+    """Makes the missing folders above `path`, and takes away those that are still empty after the block."""
+    missing = [parent for parent in path.absolute().parents if not parent.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            for folder in missing:
+                folder.rmdir()
+
+
 @contextlib.contextmanager
 def new_output(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
     """Yields a place to write a file or folder, which moves to `path` if the block succeeds."""
     path = Path(path)
     check_free(path, overwrite)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as folder:
+    with (
+        unwinding_on_sigterm(),
+        _folder_for(path),
+        tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as folder,
+    ):
         draft = Path(folder, path.name)
         yield draft
         check_free(path, overwrite)

@@ -11,7 +11,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "out", type=Path, help="a .tflite file, a .h header (always streaming), or else a TF Serving folder"
     )
-    parser.add_argument("--streaming", action="store_true", help="export one time step with explicit state")
+    parser.add_argument("--streaming", action="store_true", help="export one hop of time steps with explicit state")
+    parser.add_argument(
+        "--window",
+        type=int,
+        help="the steps that a mean, a maximum or Flatten covers in a stream (default: the length)",
+    )
+    parser.add_argument("--steps-per-call", type=int, help="of a stream: a multiple of the hop (default: the hop)")
     parser.add_argument("--quantize", choices=("float16", "dynamic", "int8"), help="int8 needs --data")
     parser.add_argument(
         "--data", type=Path, help="real input: a .npy file, or a .npz file with an array per input name"
@@ -23,15 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from keras_ocrnn import export
     from keras_ocrnn.applications.store import read_network
-    from keras_ocrnn.files import read_arrays
+    from keras_ocrnn.files import read_arrays, unwinding_on_sigterm
 
     kind = options.out.suffix.lower()
     if options.quantize and kind not in (".tflite", ".h"):
         raise ValueError(f"--quantize needs an output that ends in .tflite or .h. Received: {options.out}")
     if options.quantize == "int8" and not options.data:
         raise ValueError("--quantize int8 needs --data, real input on which to measure ranges.")
+    if (options.window or options.steps_per_call) and not (options.streaming or kind == ".h"):
+        raise ValueError("--window and --steps-per-call need --streaming.")
     model = read_network(options.model)
-    shared = {"representative_data": options.data and read_arrays(options.data), "tolerance": options.tolerance}
+    shared = {name: getattr(options, name) for name in ("tolerance", "window", "steps_per_call")}
+    shared["representative_data"] = options.data and read_arrays(options.data)
     if kind == ".tflite":
         print(
             export.to_tflite(
@@ -39,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
             )
         )
     elif kind == ".h":
-        with tempfile.TemporaryDirectory() as folder:
+        with unwinding_on_sigterm(), tempfile.TemporaryDirectory() as folder:
             step = export.to_tflite(model, Path(folder, "step.tflite"), True, options.quantize, **shared)
             print(export.to_c_header(step.path, options.out, overwrite=options.overwrite))
         print(f"  over whole sequences, the error from Keras is {step.error:.1e} of the largest output")

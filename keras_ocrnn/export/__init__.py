@@ -10,8 +10,13 @@ from typing import Any
 _MODULES = {
     "ExportError": "keras_ocrnn.export.report",
     "MicroReport": "keras_ocrnn.export.micro",
+    "PerStep": "keras_ocrnn.export.plan.steps",
+    "Recurrent": "keras_ocrnn.export.plan.steps",
     "Report": "keras_ocrnn.export.report",
+    "Sliding": "keras_ocrnn.export.plan.steps",
     "StreamingRunner": "ocrnn_runner",
+    "Windowed": "keras_ocrnn.export.plan.steps",
+    "register_rule": "keras_ocrnn.export.plan.rules",
     "to_c_header": "keras_ocrnn.export.micro",
     "to_saved_model": "keras_ocrnn.export.saved_model",
     "to_tflite": "keras_ocrnn.export.tflite",

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_ocrnn.export.flatbuffer import File
+from keras_ocrnn.export.lite.flatbuffer import File
 from keras_ocrnn.export.report import ExportError, relative_error
 from keras_ocrnn.files import PathLike, new_output
+from ocrnn_runner import Layout, read_layout
 
 # The two runtimes round 16-bit arithmetic differently.
 _TOLERANCE = 0.02
@@ -30,7 +31,8 @@ class MicroReport:
         size: Bytes of flash for the model.
         arena_size: Bytes of RAM with which the interpreter ran on this machine.
         ops: The operators to register.
-        error: The largest difference from LiteRT in one step, as a fraction of the largest output.
+        error: The largest difference from LiteRT in one call, as a fraction of the largest output.
+        reset_after: For a state that keeps growing, the number of steps after which to set it to zero.
     """
 
     path: Path
@@ -38,11 +40,14 @@ class MicroReport:
     arena_size: int
     ops: tuple[str, ...]
     error: float
+    reset_after: int | None = None
 
     def __str__(self) -> str:
+        reset = f"  reset    the state keeps growing: set it to zero after {self.reset_after} steps\n"
         return (
             f"{self.path}\n  flash    {self.size:,} bytes\n  arena    {self.arena_size:,} bytes\n"
-            f"  error    {self.error:.1e} of LiteRT's largest output\n  ops      {' '.join(self.ops)}"
+            f"  error    {self.error:.1e} of LiteRT's largest output\n"
+            f"{reset if self.reset_after else ''}  ops      {' '.join(self.ops)}"
         )
 
 
@@ -63,13 +68,33 @@ def _trial(tflite_path: Path) -> tuple[int, float]:
     return int(arena), error
 
 
-def _header(file: File, content: bytes, name: str, arena: int) -> str:
+def _timing(macro: str, layout: Layout) -> list[str]:
+    lines = ["// Times, in steps of the input. The first call ignores its first LEAD steps."]
+    lines += [
+        f"#define {macro}_{field.upper()} {getattr(layout, field)}" for field in ("steps_per_call", "lead", "delay")
+    ]
+    if layout.reset_after:
+        lines += ["// The state keeps growing. Set it to zero after at most this many steps."]
+        lines += [f"#define {macro}_RESET_AFTER {layout.reset_after}"]
+    lines.append("// Each output's steps per call, and how many of its first steps mean nothing yet.")
+    for name, output in layout.outputs.items():
+        stem = _identifier(macro, name)
+        lines += [f"#define {stem}_STEPS {output.rows}", f"#define {stem}_WARM_UP {output.empty}"]
+    return [*lines, ""]
+
+
+def _identifier(macro: str, port: str) -> str:
+    return re.sub(r"\W", "_", f"{macro}_{port.upper()}", flags=re.ASCII)
+
+
+def _header(file: File, content: bytes, layout: Layout, name: str, arena: int) -> str:
     macro, main, ops = name.upper(), file.graphs[0], file.op_names()
     lines = ["// Written by keras-ocrnn.", "#pragma once", "", f"#define {macro}_ARENA_SIZE {arena}", ""]
+    lines += _timing(macro, layout)
     lines.append("// Arguments for interpreter.input() and interpreter.output(), and the length of each tensor.")
     for side in "inputs", "outputs":
         for port, tensor in file.ports(side).items():
-            stem = re.sub(r"\W", "_", f"{macro}_{port.upper()}", flags=re.ASCII)
+            stem = _identifier(macro, port)
             lines.append(f"#define {stem}_INDEX {getattr(main.subgraph, side).index(tensor)}")
             lines.append(f"#define {stem}_LENGTH {math.prod(main[tensor].shape)}")
     calls = "; ".join(f"(resolver).Add{_IRREGULAR_NAMES.get(op, op.title().replace('_', ''))}()" for op in ops)
@@ -105,10 +130,11 @@ def to_c_header(tflite_path: PathLike, path: PathLike, name: str = "model", *, o
     with new_output(path, overwrite) as draft:
         try:
             file = File(content)
-        except (struct.error, TypeError, ValueError) as problem:
+        except (struct.error, IndexError, TypeError, ValueError) as problem:
             raise ExportError(f"{tflite_path} is cut short or damaged.") from problem
-        if not file.model.signatureDefs or "state_0" not in file.ports("inputs"):
+        sides = [list(file.ports(side)) if file.model.signatureDefs else [] for side in ("inputs", "outputs")]
+        if (layout := read_layout(content, *sides)) is None:
             raise ExportError(f"{tflite_path} holds no streaming step. Export it with `streaming=True`.")
         arena, error = _trial(Path(tflite_path))
-        draft.write_text(_header(file, content, name, arena))
-    return MicroReport(Path(path), len(content), arena, file.op_names(), error)
+        draft.write_text(_header(file, content, layout, name, arena))
+    return MicroReport(Path(path), len(content), arena, file.op_names(), error, layout.reset_after)

@@ -1,32 +1,61 @@
-"""What an export says of itself, and the check behind it."""
+"""What an export says of itself."""
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import tensorflow as tf
 
-Arrays = dict[str, np.ndarray]
+from keras_ocrnn.native.tensor import Shape, Tensor
+
+Arrays: TypeAlias = dict[str, np.ndarray]
+Tensors: TypeAlias = dict[str, Tensor]
+Specs: TypeAlias = dict[str, tf.TensorSpec]
 
 
 class ExportError(ValueError):
     """The model cannot be exported as asked. Nothing was written."""
 
 
+class State(NamedTuple):
+    """One state of a file.
+
+    Attributes:
+        shape: Without the batch.
+        dtype: Its type.
+        memory: The longest time constant in input steps: 0 for a record of recent values, infinite for a state
+            in which nothing fades, and `None` where it is unknown.
+    """
+
+    shape: tuple[int, ...]
+    dtype: tf.DType
+    memory: float | None
+
+
 @dataclass(frozen=True)
 class Report:
-    """The facts of a finished export, measured by running it.
+    """The facts of a finished export, measured by running it. Times are in steps of the input.
 
     Attributes:
         path: The file, or the version folder of a SavedModel.
         size: Bytes on disk.
         ops: The names of the operators it uses.
         error: The largest difference from Keras, as a fraction of Keras's largest output.
-        latency_ms: The median time for one sequence; for a streaming TFLite file, one step.
+        latency_ms: The median time for one sequence; for a streaming TFLite file, one call.
         inputs: The shape of each named input, with `None` where any size will do.
         outputs: The names of the outputs.
+        sequences: How many sequences of the user's it was checked on, or `None` for random input.
+        reset_after: For a state that keeps growing, how long it may run before it has to be set to zero.
+        hop: The fewest steps that a streaming call can take. This and the rest are `None` unless it streams.
+        steps_per_call: The number that it takes.
+        lead: The number of steps at the start of the first call that it ignores.
+        warm_up: How many steps it needs before every output means something.
+        delay: By how many steps its outputs trail those of Keras, because a layer looks ahead.
+        window: How many of the last steps its summaries cover, if it has any.
     """
 
     path: Path
@@ -34,52 +63,64 @@ class Report:
     ops: tuple[str, ...]
     error: float
     latency_ms: float
-    inputs: dict[str, tuple[int | None, ...]]
+    inputs: dict[str, Shape]
     outputs: tuple[str, ...]
+    sequences: int | None = None
+    reset_after: int | None = None
+    hop: int | None = None
+    steps_per_call: int | None = None
+    lead: int | None = None
+    warm_up: int | None = None
+    delay: int | None = None
+    window: int | None = None
 
     def __str__(self) -> str:
-        return (
-            f"{self.path}\n"
-            f"  size     {self.size:,} bytes\n"
-            f"  error    {self.error:.1e} of the largest output\n"
-            f"  latency  {self.latency_ms:.3g} ms\n"
-            f"  inputs   {', '.join(f'{name} {shape}' for name, shape in self.inputs.items())}\n"
-            f"  outputs  {', '.join(self.outputs)}\n"
-            f"  ops      {' '.join(self.ops)}"
-        )
+        tried_on = f"{self.sequences:,} sequences" if self.sequences else "random input"
+        rows = {
+            "size": f"{self.size:,} bytes",
+            "error": f"{self.error:.1e} of the largest output, on {tried_on}",
+            "latency": f"{self.latency_ms:.3g} ms",
+            "inputs": ", ".join(f"{name} {shape}" for name, shape in self.inputs.items()),
+            "outputs": ", ".join(self.outputs),
+            "call": self.hop and f"{self.steps_per_call:,} steps" * (self.steps_per_call != 1),
+            "lead": self.lead and f"the first call ignores its first {self.lead:,} steps",
+            "warm-up": self.warm_up != self.steps_per_call and f"the first output comes after {self.warm_up:,} steps",
+            "delay": self.delay and f"{self.delay:,} steps",
+            "window": self.window and f"{self.window:,} steps",
+            "reset": self.reset_after and f"the state keeps growing: set it to zero after {self.reset_after:,} steps",
+            "ops": " ".join(self.ops),
+        }
+        return "\n".join([str(self.path), *(f"  {label:8} {text}" for label, text in rows.items() if text)])
 
 
-def tolerance_for(tolerance: float | None, quantize: str | None = None) -> float:
-    """The user's tolerance, or the default for this kind of export."""
-    if tolerance is None:
-        return 0.1 if quantize else 1e-4
-    if not tolerance >= 0:
-        raise ExportError(f"Argument `tolerance` must be zero or more. Received: tolerance={tolerance}")
-    return tolerance
+@dataclass
+class Gap:
+    """Gathers, over any number of batches, how far one output is from its reference."""
+
+    difference: float = 0.0
+    largest: float = 0.0
+
+    def add(self, found: np.ndarray, expected: np.ndarray) -> None:
+        """Another shape, or NaN where the reference has a number, is infinitely far."""
+        if found.shape != expected.shape:
+            self.difference = np.inf
+            return
+        defined = np.isfinite(expected)
+        found, expected = found[defined].astype(np.float64), expected[defined].astype(np.float64)
+        difference = np.nan_to_num(np.abs(found - expected).max(initial=0), nan=np.inf, posinf=np.inf)
+        self.difference = max(self.difference, float(difference))
+        self.largest = max(self.largest, float(np.abs(expected).max(initial=0)))
+
+    @property
+    def error(self) -> float:
+        return self.difference / max(self.largest, 1e-30)
 
 
 def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
-    """The largest difference over the largest expected value; infinite for NaN or another shape."""
-    if found.shape != expected.shape:
-        return np.inf
-    found, expected = found.astype(np.float64), expected.astype(np.float64)
-    error = np.abs(found - expected).max(initial=0) / max(np.abs(expected).max(initial=0), 1e-30)
-    return float(np.nan_to_num(error, nan=np.inf, posinf=np.inf))
-
-
-def check(found: Sequence[Arrays], expected: Sequence[Arrays], tolerance: float, advice: str) -> float:
-    """The error of the worst output over all batches. Raises if it is past `tolerance`."""
-    errors = {
-        name: relative_error(*(np.concatenate([batch[name].ravel() for batch in side]) for side in (found, expected)))
-        for name in expected[0]
-    }
-    worst = max(errors, key=errors.__getitem__)
-    if errors[worst] > tolerance:
-        raise ExportError(
-            f"The export's `{worst}` differs from Keras by {errors[worst]:.2g} of its largest value, "
-            f"past the tolerance of {tolerance:g}. Nothing was written. {advice}"
-        )
-    return errors[worst]
+    """The largest difference over the largest expected value."""
+    gap = Gap()
+    gap.add(found, expected)
+    return gap.error
 
 
 def latency_ms(run: Callable[[], object]) -> float:

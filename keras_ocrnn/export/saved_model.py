@@ -1,18 +1,28 @@
 """Export to a SavedModel, for TF Serving."""
 
+import contextlib
+import errno
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ocrnn.export.freeze import advice, freeze_cells, frozen, trace
-from keras_ocrnn.export.interface import Interface
-from keras_ocrnn.export.loops import tensorflow_loop
-from keras_ocrnn.export.report import Arrays, ExportError, Report, check, latency_ms, tolerance_for
-from keras_ocrnn.export.streaming import Stream
+from keras_ocrnn.export.advice import explained
+from keras_ocrnn.export.check import Mismatch, Tolerances, Verdict, check
+from keras_ocrnn.export.form import Form, Runtime
+from keras_ocrnn.export.frozen.layers import Freezer
+from keras_ocrnn.export.frozen.target import Target
+from keras_ocrnn.export.report import Arrays, ExportError, Report, latency_ms
+from keras_ocrnn.export.source import opened
+from keras_ocrnn.export.streaming import Stream, check_options
+from keras_ocrnn.export.whole import Whole
 from keras_ocrnn.files import PathLike, new_output
+
+_Function: TypeAlias = tf.types.experimental.ConcreteFunction
 
 
 def _field(number: int, content: bytes) -> bytes:
@@ -37,7 +47,7 @@ def _warmup_record(signature: str, inputs: Arrays) -> bytes:
     return _field(6, _field(1, request))
 
 
-def _op_names(functions: list[Any]) -> tuple[str, ...]:
+def _op_names(functions: list[_Function]) -> tuple[str, ...]:
     graphs = [function.graph.as_graph_def() for function in functions]
     nodes = [
         node for graph in graphs for node in (*graph.node, *(n for f in graph.library.function for n in f.node_def))
@@ -45,28 +55,70 @@ def _op_names(functions: list[Any]) -> tuple[str, ...]:
     return tuple(sorted({node.op for node in nodes}))
 
 
+@contextlib.contextmanager
+def _plain_os_errors(path: Path) -> Iterator[None]:
+    """TensorFlow's writers wrap the system's message in errors of their own."""
+    try:
+        yield
+    except (tf.errors.OpError, OSError) as error:
+        for number in errno.ENOSPC, errno.EDQUOT, errno.EFBIG:
+            if os.strerror(number) in str(error):
+                raise OSError(number, os.strerror(number), str(path)) from error
+        raise
+
+
+def _write(model: keras.Model, forms: Mapping[str, Form], folder: Path) -> tuple[str, ...]:
+    """Returns the names of the operators."""
+    signatures, root = {name: form.trace() for name, form in forms.items()}, tf.Module()
+    # The tables of lookup layers are the only state that is not a constant.
+    parts = tf.train.TrackableView(model).descendants()
+    root.tables = [part for part in parts if isinstance(part, tf.saved_model.experimental.TrackableResource)]
+    tf.saved_model.save(root, folder, signatures)
+    (folder / "assets.extra").mkdir()
+    with tf.io.TFRecordWriter(str(folder / "assets.extra" / "tf_serving_warmup_requests")) as writer:
+        for name, form in forms.items():
+            zeros = {key: tf.zeros_like(array).numpy() for key, array in form.example().items()}
+            writer.write(_warmup_record(name, zeros))
+    return _op_names(list(signatures.values()))
+
+
+def _as_runtime(signature: _Function) -> Runtime:
+    return lambda inputs: {name: np.asarray(tensor) for name, tensor in signature(**inputs).items()}
+
+
+def _checked(form: Form, signature: _Function, tolerances: Tolerances) -> Verdict:
+    try:
+        return check(form, {"TensorFlow": _as_runtime(signature)}, tolerances)
+    except Mismatch as mismatch:
+        raise explained(mismatch, form) from None
+
+
 def to_saved_model(
     model: keras.Model,
     path: PathLike,
     streaming: bool = False,
-    representative_data: Any = None,
+    representative_data: object = None,
     *,
     version: int | None = None,
+    window: int | None = None,
+    steps_per_call: int | None = None,
     tolerance: float | None = None,
-    input_signature: Any = None,
+    input_signature: object = None,
 ) -> Report:
     """Adds `model` as a new version to a TF Serving model folder, once it has agreed with Keras.
 
     Args:
-        model: A built Keras model. It is left as it was.
+        model: A built Keras model. It is only read, so it may be in use on another thread.
         path: The folder that the server gets as `--model_base_path`.
         streaming: Whether to add, beside `serving_default`, a signature `streaming` that runs one
-            time step as `to_tflite(..., streaming=True)` does.
+            hop of time steps as `to_tflite(..., streaming=True)` does.
         representative_data: Real input to check the export on. Without any, the check uses random
             input. None of it is stored: the warm-up requests hold zeros.
         version: The number of the new version. Defaults to one more than the highest there.
+        window: As for `to_tflite`.
+        steps_per_call: Likewise.
         tolerance: The largest accepted difference from Keras, as a fraction of its largest output.
-            Defaults to 1e-4.
+            Defaults to 1e-4, and 1e-3 on long streams.
         input_signature: A `tf.TensorSpec` for each input, to use instead of the model's shapes.
 
     Returns:
@@ -81,56 +133,30 @@ def to_saved_model(
     ko.export.to_saved_model(model, "serving/digits")  # Writes serving/digits/1.
     ```
     """
-    base, tolerance = Path(path), tolerance_for(tolerance)
+    base, tolerances = Path(path), Tolerances.of(tolerance)
     if base.is_file() or (base / "saved_model.pb").exists():
         raise FileExistsError(f"{base} is a file or a SavedModel. Expected a folder to hold numbered versions.")
     if version is None:
         version = 1 + max((int(entry.name) for entry in base.glob("*") if entry.name.isdecimal()), default=0)
     if not isinstance(version, int) or version < 0:
         raise ExportError(f"Argument `version` must be a whole number, zero or more. Received: version={version!r}")
+    check_options(streaming, window=window, steps_per_call=steps_per_call)
 
-    with new_output(base / str(version)) as draft:
-        interface = Interface(model, input_signature, representative_data)
-        cells = freeze_cells(model)
-
-        def whole(inputs: dict[str, Any]) -> dict[str, Any]:
-            with frozen(model, cells, lambda _: tensorflow_loop):
-                return interface(inputs)
-
-        signatures = {"serving_default": trace(whole, interface.specs)}
-        one = interface.one_sequence()
-        requests = {"serving_default": {name: tf.zeros_like(array).numpy() for name, array in one.items()}}
+    folder = base / str(version)
+    with new_output(folder) as draft, opened(model, input_signature, representative_data) as source:
+        freezer = Freezer(Target(is_tflite=False))
+        whole = Whole(source, freezer)
+        forms: dict[str, Form] = {"serving_default": whole}
         if streaming:
-            stream = Stream(interface, cells, tensorflow_loop)
-            signatures["streaming"], requests["streaming"] = stream.trace(), stream.zeros()
-        root = tf.Module()
-        # The tables of lookup layers are the only state that is not a constant.
-        root.tables = [
-            t
-            for t in tf.train.TrackableView(model).descendants()
-            if isinstance(t, tf.saved_model.experimental.TrackableResource)
-        ]
-        tf.saved_model.save(root, draft, signatures)
-        (draft / "assets.extra").mkdir()
-        with tf.io.TFRecordWriter(str(draft / "assets.extra" / "tf_serving_warmup_requests")) as writer:
-            for name, inputs in requests.items():
-                writer.write(_warmup_record(name, inputs))
+            forms["streaming"] = Stream(source, freezer, window, steps_per_call)
+        with _plain_os_errors(folder):
+            ops = _write(model, forms, draft)
 
         loaded = tf.saved_model.load(draft)
-        serve = loaded.signatures["serving_default"]
-        runs = [[{name: np.asarray(t) for name, t in serve(**batch).items()} for batch in interface.samples]]
-        if streaming:
-            runs.append([stream.play(loaded.signatures["streaming"], batch) for batch in interface.samples])
-        error = max(check(found, interface.expected, tolerance, advice(cells)) for found in runs)
-        latency = latency_ms(lambda: serve(**one))
+        verdicts = [_checked(form, loaded.signatures[name], tolerances) for name, form in forms.items()]
+        example = whole.example()
+        latency = latency_ms(lambda: loaded.signatures["serving_default"](**example))
         size = sum(file.stat().st_size for file in draft.rglob("*") if file.is_file())
-    shapes = {name: tuple(spec.shape) for name, spec in interface.specs.items()}
-    return Report(
-        base / str(version),
-        size,
-        _op_names(list(signatures.values())),
-        error,
-        latency,
-        shapes,
-        tuple(interface.expected[0]),
-    )
+    error = max(verdict.error for verdict in verdicts)
+    facts = forms.get("streaming", whole).facts() | {"reset_after": verdicts[-1].reset_after}
+    return Report(folder, size, ops, error, latency, whole.shapes, whole.outputs, **facts)

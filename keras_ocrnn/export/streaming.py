@@ -1,199 +1,132 @@
-"""A model as one time step with explicit state."""
+"""A model as a function of a few time steps, with its state passed in and out."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+import math
+import numbers
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ocrnn.export.freeze import FrozenLayers, frozen, replaced, trace
-from keras_ocrnn.export.interface import Interface
-from keras_ocrnn.export.loops import Loop, Step
-from keras_ocrnn.export.report import Arrays, ExportError, relative_error
-from keras_ocrnn.hope.layers import HOPEDense
-from keras_ocrnn.rnn.rotation.stack import RotationStack
-from keras_ocrnn.rnn.traversal import all_layers
-
-_PROBE_LENGTH = 11
-
-
-def _refusal(layer: keras.Layer, reason: str) -> ExportError:
-    return ExportError(
-        f"Layer '{layer.name}' ({type(layer).__name__}) cannot stream: {reason}. Export with `streaming=False`."
-    )
+from keras_ocrnn.export.form import Form, Runtime
+from keras_ocrnn.export.frozen.layers import Freezer
+from keras_ocrnn.export.plan.plan import Plan
+from keras_ocrnn.export.plan.tick import Ledger
+from keras_ocrnn.export.plan.timing import Clock, Timing
+from keras_ocrnn.export.report import Arrays, ExportError, Tensors, relative_error
+from keras_ocrnn.export.source import Source
+from ocrnn_runner import Feeder, Layout, Output, Port
 
 
-def _without_time(call: Callable[..., Any], x: Any, training: Any = None) -> Any:
-    """Calls `Dense` in 2D. In 3D it works out shapes as it runs, with operators that TFLite Micro lacks."""
-    return tf.expand_dims(call(tf.squeeze(x, 1)), 1) if x.shape[1:-1] == [1] else call(x)
+def check_options(streaming: bool, **options: int | None) -> None:
+    """Of the arguments that count steps of a stream."""
+    for name, value in options.items():
+        if value is not None and not (streaming and isinstance(value, numbers.Integral) and value > 0):
+            raise ExportError(
+                f"Argument `{name}` must be a positive whole number, and needs `streaming=True`. "
+                f"Received: {name}={value!r}, streaming={streaming}"
+            )
 
 
-class Stream:
-    """Runs a model on sequences of length 1, with the state of its layers passed in and out.
+def _output_for(timing: Timing, steps_per_call: int) -> Output:
+    if isinstance(timing, Clock):
+        return Output(int(steps_per_call / timing.period), timing.lag)
+    return Output(1, math.ceil(timing.ready / steps_per_call) - 1) if timing else Output()
 
-    Recurrent layers and causal convolutions get state. Every other layer must treat each step by
-    itself, which the constructor tests by running the model both ways.
+
+class Stream(Form):
+    """Where a call has one step of an input or an output, that tensor has no time axis.
+
+    Attributes:
+        plan: The model's.
+        layout: What a runner needs to know.
+        warm_up: The number of steps after which every output means something.
     """
 
-    def __init__(self, interface: Interface, cells: FrozenLayers, inner_loop: Loop) -> None:
-        self.interface, self._cells, self._inner_loop = interface, cells, inner_loop
-        layers = all_layers(interface.model)
-        # These see another axis than time as their sequence.
-        self._inside_a_step = {
-            id(inner)
-            for layer in layers
-            if isinstance(layer, keras.layers.TimeDistributed)
-            for inner in all_layers(layer.layer)
-        }
-        self._layers = [layer for layer in layers if id(layer) not in self._inside_a_step]
-        for layer in self._layers:
-            if isinstance(layer, keras.layers.Bidirectional) or getattr(layer, "go_backwards", False):
-                raise _refusal(layer, "it reads the sequence backwards")
-            if isinstance(layer, RotationStack) and not layer.return_sequences:
-                raise _refusal(layer, "it returns a mean over time, unless it has `return_sequences=True`")
-        widest = max(interface.specs.values(), key=lambda spec: spec.shape.rank)
-        self.timed = [
-            name for name, spec in interface.specs.items() if spec.shape.rank > 1 and spec.shape[1] == widest.shape[1]
+    def __init__(self, source: Source, freezer: Freezer, window: int | None, steps_per_call: int | None) -> None:
+        self.source, timed = source, source.data.timed
+        if not timed:
+            raise ExportError("This model's input has no time axis to stream. Export with `streaming=False`.")
+        freezer.frozen(source.model)
+        plan = self.plan = Plan(source, freezer, window and int(window), steps_per_call and int(steps_per_call))
+        self.steps_per_call = plan.steps
+        self.caveats = [
+            *dict.fromkeys(n.step.caveat for n in plan.nodes if n.step and n.step.caveat),
+            *freezer.caveats(),
         ]
-        self._before: list[Any] = []
-        self._after: list[Any] = []
-        self.sequence_outputs = self._probe()
-        if not self._after:
-            raise ExportError(
-                "This model has no recurrent layer, so no state to stream. Export with `streaming=False`."
-            )
-        batch = widest.shape[0]
-        self.states = {f"state_{i}": tf.TensorSpec((batch, *s.shape[1:]), s.dtype) for i, s in enumerate(self._after)}
-        self.specs = {
-            name: tf.TensorSpec((batch, *s.shape[2:]), s.dtype) if name in self.timed else s
-            for name, s in interface.specs.items()
-        } | self.states
+        outputs = {name: _output_for(plan.output_timing(name), plan.steps) for name in plan.outputs}
+        self.layout = Layout(timed, outputs, plan.steps, plan.lead, plan.delay())
+        self.warm_up = max(output.empty // output.rows + 1 for output in outputs.values()) * plan.steps - plan.lead
 
-    def _state(self, zeros: Any) -> Any:
-        """The state that the next layer to ask was left in."""
-        return self._before.pop(0) if self._before else tf.zeros_like(zeros)
+        time_axis = (plan.steps,) if plan.steps > 1 else ()
+        self.inputs = {
+            name: tf.TensorSpec((spec.shape[0], *time_axis, *spec.shape[2:]), spec.dtype) if name in timed else spec
+            for name, spec in source.specs.items()
+        }
+        # A first trace, without states, finds out which ones the steps ask for.
+        self.states, self._keys = {}, None
+        self.trace()
+        self._keys = {f"state_{i}": key for i, key in enumerate(self._ledger.states)}
+        self.states = {name: self._ledger.states[key] for name, key in self._keys.items()}
+        self._check_plan_is_the_model()
 
-    def _loop(self, step: Step, sequences: list[Any], state: list[Any], collect: bool) -> tuple[Any, list[Any]]:
-        output, state = step([tf.squeeze(x, 1) for x in sequences], [self._state(s) for s in state])
-        self._after += state
-        return tf.expand_dims(output, 1), state
-
-    def _convolve(self, layer: Any, original: Callable[[Any], Any], x: Any) -> Any:
-        reach = (layer.kernel_size[0] - 1) * layer.dilation_rate[0]
-        window = tf.concat([self._state(tf.tile(x, (1, reach, 1))), x], 1)
-        self._after.append(window[:, 1:])
-        with replaced(layer, padding="valid"):
-            return original(window)
-
-    @contextlib.contextmanager
-    def _any_length(self, stepping: bool) -> Iterator[None]:
-        def loop_for(cell: keras.Layer) -> Loop:
-            return self._loop if stepping and id(cell) not in self._inside_a_step else self._inner_loop
-
-        with frozen(self.interface.model, self._cells, loop_for), contextlib.ExitStack() as stack:
-            for layer in self._layers:
-                if isinstance(layer, keras.Model):
-                    # Not public, but a model has no other way to drop its declared length.
-                    # tests/export/test_streaming.py guards it.
-                    stack.enter_context(replaced(layer, _assert_input_compatibility=lambda _: None))
-                causal = (
-                    isinstance(layer, keras.layers.Conv1D) and layer.padding == "causal" and layer.kernel_size[0] > 1
+    def _check_plan_is_the_model(self) -> None:
+        found = self.plan.reference(self.source.sample, time=None)
+        for name, expected in self.source.sample_outputs.items():
+            if relative_error(np.asarray(found[name].values), expected) > 1e-4:
+                raise ExportError(
+                    f"The model's layers, called one by one, give another `{name}` than the model does. A nested "
+                    "model or block is called with `training=True` or a mask of its own, or changes the mask. "
+                    "Make its layers part of the outer model, or export with `streaming=False`."
                 )
-                if stepping and type(layer) in (keras.layers.Dense, HOPEDense):
-                    stack.enter_context(replaced(layer, call=functools.partial(_without_time, layer.call)))
-                if stepping and causal:
-                    stack.enter_context(replaced(layer, call=functools.partial(self._convolve, layer, layer.call)))
-            yield
 
-    @contextlib.contextmanager
-    def _recording(self, log: list[tuple[Any, list[np.ndarray] | None]]) -> Iterator[None]:
-        """Logs each layer as it returns, with its outputs. One that raises is logged without, and ends the block."""
+    def compute(self, inputs: Tensors) -> Tensors:
+        plan, timed = self.plan, self.layout.timed
+        given = None if self._keys is None else {key: inputs[name] for name, key in self._keys.items()}
+        self._ledger = Ledger(given, plan.steps, rows=inputs[timed[0]].shape[0] or tf.shape(inputs[timed[0]])[0])
+        if plan.steps == 1:
+            # TFLite Micro's EXPAND_DIMS takes no token ids.
+            inputs = inputs | {name: tf.reshape(inputs[name], (-1, 1, *inputs[name].shape[1:])) for name in timed}
+        outputs = plan.advance(self._ledger, inputs)
+        for name, output in self.layout.outputs.items():
+            if output.rows == 1 and isinstance(plan.output_timing(name), Clock):
+                outputs[name] = tf.squeeze(outputs[name], 1)
+        after = self._ledger.next_states()
+        return outputs | {f"next_{name}": after[key] for name, key in (self._keys or {}).items()}
 
-        def call(layer: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            outputs = None
-            try:
-                outputs = original(*args, **kwargs)
-                return outputs
-            finally:
-                log.append((layer, None if outputs is None else [np.asarray(t) for t in keras.tree.flatten(outputs)]))
+    def example(self) -> Arrays:
+        first = self.source.data.first(1)
+        shapes = {name: (len(first[name]), *self.inputs[name].shape[1:]) for name in self.layout.timed}
+        zeros = {name: np.zeros(shape, first[name].dtype) for name, shape in shapes.items()}
+        return first | zeros | self.zero_states(len(first[self.layout.timed[0]]))
 
-        within_loops = {
-            id(inner)
-            for layer in self._layers
-            if isinstance(layer, keras.layers.RNN)
-            for inner in all_layers(layer.cell)
-        }
-        with contextlib.ExitStack() as stack:
-            for layer in self._layers:
-                if id(layer) not in within_loops:
-                    stack.enter_context(replaced(layer, call=functools.partial(call, layer, layer.call)))
-            with contextlib.suppress(ValueError, tf.errors.OpError):
-                yield
+    def fitted(self, batch: Arrays) -> Arrays:
+        """Each sequence goes on with the next ones, until its own end has reached the outputs at the end of a call."""
+        layout = self.layout
+        length = batch[layout.timed[0]].shape[1]
+        wanted = max(length + layout.delay, self.warm_up)
+        wanted += -(wanted + layout.lead) % layout.steps_per_call
 
-    def _probe(self) -> set[str]:
-        """Names the first layer whose steps differ from its whole run. Returns the outputs that have a time axis."""
-        sample = self.interface.samples[0]
-        # The sample's own steps in a new order, since its beginning may be all padding.
-        times = np.random.default_rng(0).integers(sample[self.timed[0]].shape[1], size=_PROBE_LENGTH)
-        whole: list[tuple[Any, Any]] = []
-        with self._any_length(False), self._recording(whole):
-            self.interface(sample | {name: sample[name][:, times] for name in self.timed})
-        steps: list[list[tuple[Any, Any]]] = [[] for _ in times]
-        with self._any_length(True):
-            for t, log in zip(times, steps, strict=True):
-                self._before, self._after = self._after, []
-                with self._recording(log):
-                    self.interface(sample | {name: sample[name][:, t : t + 1] for name in self.timed})
+        def longer(array: np.ndarray) -> np.ndarray:
+            return np.concatenate([np.roll(array, -i, 0) for i in range(math.ceil(wanted / length))], 1)[:, :wanted]
 
-        for (layer, expected), *found in zip(whole, *steps, strict=False):
-            if expected is None or any(outputs is None for _, outputs in found):
-                raise _refusal(layer, "it needs more than one time step at once")
-            for i, array in enumerate(expected):
-                parts = [outputs[i] for _, outputs in found]
-                timed = array.shape[1:2] == (_PROBE_LENGTH,) and parts[0].shape[1:2] == (1,)
-                joined = np.concatenate(parts, 1) if timed else parts[-1]
-                # Rounding stays far below this, and the finished export is checked more finely.
-                if relative_error(joined, array) > 1e-3:
-                    raise _refusal(
-                        layer,
-                        "its output, or the operation before it, depends on other time steps or a given initial state",
-                    )
-        shapes = [(a.shape, b.shape) for a, b in zip(whole[-1][1], steps[-1][-1][1], strict=True)]
-        return {name for name, (a, b) in zip(self.interface.expected[0], shapes, strict=True) if a != b}
+        return batch if wanted == length else batch | {name: longer(batch[name]) for name in layout.timed}
 
-    def _step(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        self._before, self._after = [inputs[name] for name in self.states], []
-        with self._any_length(True):
-            outputs = self.interface(inputs | {name: tf.expand_dims(inputs[name], 1) for name in self.timed})
-        outputs |= {name: tf.squeeze(outputs[name], 1) for name in self.sequence_outputs}
-        return outputs | {f"next_{name}": state for name, state in zip(self.states, self._after, strict=True)}
-
-    def trace(self) -> Any:
-        """The step as a concrete function."""
-        if clash := set(self.states) & set(self.interface.specs):
-            raise ExportError(f"The names {sorted(clash)} are needed for the state. Rename these inputs.")
-        return trace(self._step, self.specs)
-
-    def zeros(self) -> Arrays:
-        """The smallest input to one step."""
+    def play(self, runtime: Runtime, batch: Arrays) -> Arrays:
+        """Every step of an output that is a sequence, and the last value of any other."""
+        ports = {name: Port(state.shape, state.dtype.as_numpy_dtype) for name, state in self.states.items()}
+        found = Feeder(runtime, self.layout, ports).feed(batch, self.layout.timed)
         return {
-            name: np.zeros([size or 1 for size in s.shape], s.dtype.as_numpy_dtype) for name, s in self.specs.items()
+            name: np.stack(steps, 1) if isinstance(self.plan.output_timing(name), Clock) else steps[-1]
+            for name, steps in found.items()
         }
 
-    def play(self, step: Callable[..., dict[str, Any]], batch: Arrays) -> Arrays:
-        """What the whole-sequence model returns, from a function with the streaming signature."""
-        size, length = batch[self.timed[0]].shape[:2]
-        state = {name: np.zeros((size, *s.shape[1:]), s.dtype.as_numpy_dtype) for name, s in self.states.items()}
-        history: dict[str, list[np.ndarray]] = {name: [] for name in self.sequence_outputs}
-        for t in range(length):
-            outputs = step(**batch | {name: batch[name][:, t] for name in self.timed}, **state)
-            state = {name: outputs[f"next_{name}"] for name in state}
-            for name, seen in history.items():
-                seen.append(outputs[name])
-        return {
-            name: np.stack(history[name], 1) if name in history else np.asarray(outputs[name])
-            for name in self.interface.expected[0]
-        }
+    def expected(self, batch: Arrays) -> Arrays:
+        time, outputs = batch[self.layout.timed[0]].shape[1] + self.layout.lead, {}
+        for name, signal in self.plan.reference(batch, time).items():
+            timing, values = self.plan.output_timing(name), np.asarray(signal.values)
+            outputs[name] = values[:, : timing.arrived(time)] if isinstance(timing, Clock) else values
+        return outputs
+
+    def facts(self) -> dict[str, int | None]:
+        plan = self.plan
+        sizes = {"hop": plan.hop, "steps_per_call": plan.steps, "lead": plan.lead, "window": plan.window}
+        return super().facts() | sizes | {"warm_up": self.warm_up, "delay": self.layout.delay}

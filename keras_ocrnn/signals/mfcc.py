@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_ocrnn.native.choice import tuned_here
+from keras_ocrnn.native.tensor import Tensor
 
 _SMALLEST_POWER, _RANGE_DB = 1e-10, 80
 
@@ -40,7 +41,10 @@ class MFCC(keras.Layer):
         fmin: Where the first filter begins, in hertz.
         fmax: Where the last ends. Defaults to half the sample rate.
         preemphasis: The k of y[n] = x[n] − k x[n − 1].
-        normalize: Whether to take away each clip's mean and scale its peak to 1 first.
+        normalize: Whether to take away each clip's mean and scale its peak to 1 first. Defaults to `not causal`.
+        causal: Whether each frame depends on its own samples alone, so that a stream computes it once. There are
+            then `samples // hop` frames, which end at each `hop`-th sample. A frame's floor is 80 dB below its own
+            loudest band, and not the clip's. Any frame of zeros is masked.
 
     Example:
 
@@ -59,7 +63,8 @@ class MFCC(keras.Layer):
         fmin: float = 0.0,
         fmax: float | None = None,
         preemphasis: float = 0.97,
-        normalize: bool = True,
+        normalize: bool | None = None,
+        causal: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"dtype": "float32"} | kwargs)  # Powers span more than 16 bits can.
@@ -71,49 +76,71 @@ class MFCC(keras.Layer):
                 "Expected 1 ≤ coefficients ≤ mels and 0 ≤ fmin < fmax ≤ sample_rate / 2. "
                 f"Received: {coefficients=}, {mels=}, {fmin=}, {fmax=}, {sample_rate=}"
             )
+        normalize = not causal if normalize is None else normalize
+        if causal and (normalize or hop > frame_length):
+            raise ValueError(
+                "A causal MFCC cannot normalise a clip, and needs hop ≤ frame_length. "
+                f"Received: {normalize=}, {hop=}, {frame_length=}"
+            )
+        self.causal = causal
         self.sample_rate, self.coefficients, self.frame_length, self.hop = sample_rate, coefficients, frame_length, hop
         self.mels, self.fmin, self.fmax, self.preemphasis, self.normalize = mels, fmin, fmax, preemphasis, normalize
         self.input_spec = keras.InputSpec(ndim=2)
         self.window = np.hamming(frame_length + 1)[:-1]
         self.filters = mel_filters(sample_rate, frame_length, mels, fmin, fmax)
         cosines = np.cos(np.outer(np.arange(mels) + 0.5, np.arange(coefficients)) * np.pi / mels)
-        self._cosines = cosines * (10 / math.log(10) / np.linalg.norm(cosines, axis=0))
+        self.cosines = cosines * (10 / math.log(10) / np.linalg.norm(cosines, axis=0))
 
     def _extent(self, x: Any) -> tuple[Any, Any]:
         """The positions 1, 2, ... and that of each clip's last sample that is not zero."""
         position = ops.arange(1, ops.shape(x)[1] + 1, dtype="int32")
         return position, ops.max(ops.where(ops.not_equal(x, 0), position, 0), 1, keepdims=True)
 
+    def padding(self, frame_length: int) -> tuple[int, int]:
+        """The zeros before and after a clip that is cut into frames of this length."""
+        return (frame_length - self.hop, 0) if self.causal else (frame_length // 2, frame_length // 2)
+
+    def _frames(self, x: Tensor, frame_length: int) -> Tensor:
+        return ops.extract_sequences(ops.pad(x, [(0, 0), self.padding(frame_length)]), frame_length, self.hop)
+
     def frame_mask(self, x: Any) -> Any:
+        if self.causal:
+            return ops.max(self._frames(ops.abs(x), self.frame_length), -1) > 0
         return ops.arange(ops.shape(x)[1] // self.hop + 1, dtype="int32") * self.hop <= self._extent(x)[1]
 
     def prepare(self, x: Any) -> Any:
         """Steps 1 and 2."""
+        if self.causal:
+            return self._emphasized(x)
         position, length = self._extent(x)
         present = position <= length
         if self.normalize:
             x = ops.where(present, x - ops.sum(x, 1, keepdims=True) / ops.cast(ops.maximum(length, 1), x.dtype), 0.0)
             x = x * (1 / (ops.maximum(ops.max(x, 1, keepdims=True), -ops.min(x, 1, keepdims=True)) + 1e-30))
-        if self.preemphasis:
-            x = ops.where(present, x - self.preemphasis * ops.pad(x[:, :-1], [(0, 0), (1, 0)]), 0.0)
-        return x
+        return ops.where(present, self._emphasized(x), 0.0) if self.preemphasis else x
+
+    def _emphasized(self, x: Tensor) -> Tensor:
+        return x - self.preemphasis * ops.pad(x[:, :-1], [(0, 0), (1, 0)])
 
     def spectrum(self, x: Any, window: np.ndarray) -> tuple[Any, Any, Any]:
-        """Step 3: the power, real and imaginary parts of frames centred on every `hop`-th sample."""
-        half = len(window) // 2
-        frames = ops.extract_sequences(ops.pad(x, [(0, 0), (half, half)]), len(window), self.hop)
-        real, imaginary = ops.rfft(frames * ops.convert_to_tensor(window, x.dtype))
+        """Step 3: the power, real and imaginary parts of a frame at every `hop`-th sample."""
+        real, imaginary = ops.rfft(self._frames(x, len(window)) * ops.convert_to_tensor(window, x.dtype))
         return real * real + imaginary * imaginary, real, imaginary
 
     def mel_power(self, x: Any, mask: Any) -> Any:
-        """Steps 3 and 4, with zeros for masked frames."""
+        """Steps 3 and 4, with zeros for the frames of a clip's padding."""
         power = ops.matmul(self.spectrum(x, self.window)[0], self.filters.astype(self.compute_dtype))
-        return power * ops.expand_dims(ops.cast(mask, x.dtype), -1)
+        return power if self.causal else power * ops.expand_dims(ops.cast(mask, x.dtype), -1)
+
+    @staticmethod
+    def floored_logarithm(power: Tensor, loudest: Tensor) -> Tensor:
+        """Step 5."""
+        return ops.log(ops.maximum(power, ops.maximum(loudest * 10 ** (-_RANGE_DB / 10), _SMALLEST_POWER)))
 
     def cepstra(self, power: Any) -> Any:
         """Steps 5 and 6."""
-        floor = ops.maximum(ops.max(power, (1, 2), keepdims=True) * 10 ** (-_RANGE_DB / 10), _SMALLEST_POWER)
-        return ops.matmul(ops.log(ops.maximum(power, floor)), self._cosines.astype(self.compute_dtype))
+        loudest = ops.max(power, 2 if self.causal else (1, 2), keepdims=True)
+        return ops.matmul(self.floored_logarithm(power, loudest), self.cosines.astype(self.compute_dtype))
 
     def _tuned(self) -> Any:
         """The module of CPU kernels, if they may be used here."""
@@ -128,11 +155,11 @@ class MFCC(keras.Layer):
         if keras.backend.is_keras_tensor(x):
             return keras.KerasTensor(self.compute_output_shape(x.shape)[:2], "bool")
         x, tuned = ops.convert_to_tensor(x, self.compute_dtype), self._tuned()
-        return tuned.frame_mask(self, x) if tuned else self.frame_mask(x)
+        return tuned.frame_mask(self, x) if tuned and not self.causal else self.frame_mask(x)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
-        return input_shape[0], input_shape[1] and 1 + input_shape[1] // self.hop, self.coefficients
+        return input_shape[0], input_shape[1] and input_shape[1] // self.hop + (not self.causal), self.coefficients
 
     def get_config(self) -> dict[str, Any]:
-        names = "sample_rate coefficients frame_length hop mels fmin fmax preemphasis normalize"
+        names = "sample_rate coefficients frame_length hop mels fmin fmax preemphasis normalize causal"
         return super().get_config() | {name: getattr(self, name) for name in names.split()}

@@ -22,13 +22,16 @@ def _length(x: np.ndarray) -> int:
 
 
 @_kernel
-def _frames(x: np.ndarray, mean: Any, scale: Any, preemphasis: Any, hop: int, window: np.ndarray) -> np.ndarray:
-    size = len(window)
-    padded, frames = np.zeros(len(x) + size + 1, np.float32), np.empty((1 + len(x) // hop, size), np.float32)
-    y, later = padded[size // 2 + 1 :], x[1:]
+def _frames(
+    x: np.ndarray, mean: Any, scale: Any, preemphasis: Any, hop: int, window: np.ndarray, padding: tuple[int, int]
+) -> np.ndarray:
+    size, (before, after) = len(window), padding
+    count = 1 + (before + len(x) + after - size) // hop
+    padded, frames = np.zeros(len(x) + size + 1, np.float32), np.empty((count, size), np.float32)
+    y, later = padded[before + 1 :], x[1:]
     for i in range(len(later)):
         y[i] = ((later[i] - mean) - preemphasis * (x[i] - mean)) * scale
-    padded[size // 2 : size // 2 + 1] = (x[0] - mean) * scale if len(x) else 0
+    padded[before : before + 1] = (x[0] - mean) * scale if len(x) else 0
     for t in range(len(frames)):
         source, frame = padded[t * hop :], frames[t]
         for j in range(size):
@@ -68,16 +71,17 @@ def mel_power(layer: Any, x: Any) -> Any:
     starts, stops = (filters > 0).argmax(1), filters.shape[1] - (filters[:, ::-1] > 0).argmax(1)
 
     def forward(x: np.ndarray) -> np.ndarray:
-        power = np.zeros((len(x), 1 + x.shape[1] // layer.hop, layer.mels), "float32")
+        power = np.zeros((*layer.compute_output_shape(x.shape)[:2], layer.mels), "float32")
         parts = threads.count(200 * x.size, len(x))
 
         def work(part: int) -> None:
             for clip, result in zip(x[part::parts], power[part::parts], strict=True):
-                clip, mean, peak = clip[: _length(clip)], 0.0, 1.0
+                clip, mean, peak = clip if layer.causal else clip[: _length(clip)], 0.0, 1.0
                 if layer.normalize and len(clip):
                     mean = clip.mean()
                     peak = max(clip.max() - mean, mean - clip.min()) + 1e-30
-                frames = _frames(clip, *np.array([mean, 1 / peak, layer.preemphasis], "float32"), layer.hop, window)
+                factors = np.array([mean, 1 / peak, layer.preemphasis], "float32")
+                frames = _frames(clip, *factors, layer.hop, window, layer.padding(len(window)))
                 result[: len(frames)] = _mel_power(scipy.fft.rfft(frames).view("float32"), filters, starts, stops)
 
         threads.run(work, parts)

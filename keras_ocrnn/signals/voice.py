@@ -22,7 +22,7 @@ def _over(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
 
 @keras.saving.register_keras_serializable(package="keras_ocrnn")
 class VoiceFeatures(MFCC):
-    """`MFCC`, with the same arguments, and more from frames twice as long, which resolve the harmonics.
+    """`MFCC`, with the same arguments but `causal`, and more from frames twice as long, which resolve the harmonics.
 
     After the coefficients come the depth of the valleys between harmonics in 16 bands; the height of
     the cepstral peak; the first 12 bins of the spectrum from `fmin` up; the 16 bands' levels; and six
@@ -35,6 +35,8 @@ class VoiceFeatures(MFCC):
 
     def __init__(self, *args: Any, periodicity: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if self.causal:
+            raise ValueError("`VoiceFeatures` measures silence against a clip's loudest frame, so it cannot be causal.")
         self.periodicity = periodicity
 
     def _phases(self, real: Any, imaginary: Any, period: Any) -> list[Any]:

@@ -14,7 +14,8 @@ from keras import layers
 from zoo import STREAMING, WHOLE, floats, rnn, run_tflite, sequential
 
 import keras_ocrnn as ko
-from keras_ocrnn.export import ExportError, StreamingRunner, rounding
+from keras_ocrnn.export import ExportError, StreamingRunner
+from keras_ocrnn.export.frozen import rounding
 
 
 @pytest.fixture

@@ -1,33 +1,25 @@
 """Reading and editing a TFLite file through LiteRT's schema classes."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
+from numpy.typing import ArrayLike, DTypeLike
 
-OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
-_TYPES = {
-    "float32": "FLOAT32",
-    "int8": "INT8",
-    "int16": "INT16",
-    "int32": "INT32",
-    "int64": "INT64",
-    "object": "RESOURCE",
-}
+Operator: TypeAlias = schema.OperatorT
 
 
 class Graph:
     """One subgraph of a `File`."""
 
-    def __init__(self, file: "File", subgraph: Any) -> None:
+    def __init__(self, file: "File", subgraph: schema.SubGraphT) -> None:
         self.file, self.subgraph = file, subgraph
         subgraph.operators = subgraph.operators or []
-        for holder in subgraph, *subgraph.operators:
-            holder.inputs, holder.outputs = [int(i) for i in holder.inputs], [int(i) for i in holder.outputs]
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> schema.TensorT:
         return self.subgraph.tensors[index]
 
     def is_float(self, index: int) -> bool:
@@ -39,11 +31,19 @@ class Graph:
         return None if data is None or not len(data) else np.frombuffer(data, np.float32).reshape(self[index].shape)
 
     def add_tensor(
-        self, dtype: Any, like: int | None = None, value: Any = None, scale: Any = None, axis: int = 0
+        self,
+        dtype: DTypeLike,
+        like: int | None = None,
+        value: ArrayLike | None = None,
+        scale: ArrayLike | None = None,
+        axis: int = 0,
     ) -> int:
         """A new tensor with the shape of `value` or of tensor `like`, quantised if it has a `scale`."""
         tensor = schema.TensorT()
-        tensor.type, tensor.shape = getattr(schema.TensorType, _TYPES[np.dtype(dtype).name]), []
+        tensor.type, tensor.shape = (
+            getattr(schema.TensorType, np.dtype(dtype).name.upper().replace("OBJECT", "RESOURCE")),
+            [],
+        )
         if like is not None:
             tensor.shape, tensor.shapeSignature = self[like].shape, self[like].shapeSignature
         if value is not None:
@@ -59,27 +59,49 @@ class Graph:
         self.subgraph.tensors.append(tensor)
         return len(self.subgraph.tensors) - 1
 
-    def add_op(self, name: str, inputs: list[int], outputs: list[int], options: Any = None) -> int:
+    def add_op(self, name: str, inputs: list[int], outputs: list[int], options: object = None, version: int = 1) -> int:
         """Appends an operator, and returns its first output if it has one."""
         op = schema.OperatorT()
-        op.opcodeIndex, op.inputs, op.outputs = self.file.opcode(name), inputs, outputs
+        op.opcodeIndex, op.inputs, op.outputs = self.file.opcode(name, version), inputs, outputs
         if options is not None:
             op.builtinOptions = options
             op.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__.removesuffix("T"))
         self.subgraph.operators.append(op)
         return outputs[0] if outputs else -1
 
+    def rewriting(self) -> Iterator[Operator]:
+        """Yields each operator, and puts it back behind those that were added meanwhile."""
+        operators, self.subgraph.operators = self.subgraph.operators, []
+        for op in operators:
+            yield op
+            self.subgraph.operators.append(op)
+
+    def rename_output(self, place: int, index: int) -> None:
+        """Makes tensor `index` the output at that place, also in the signature."""
+        for entry in self.file.model.signatureDefs[0].outputs if self is self.file.graphs[0] else ():
+            if entry.tensorIndex == self.subgraph.outputs[place]:
+                entry.tensorIndex = index
+        self.subgraph.outputs[place] = index
+
+    def drop_unread_operators(self) -> None:
+        """Keeps those whose outputs are needed, and those that have none and so act on a resource."""
+        needed, kept = set(self.subgraph.outputs), []
+        for op in reversed(self.subgraph.operators):
+            if not op.outputs or needed.intersection(op.outputs):
+                needed.update(op.inputs)
+                kept.append(op)
+        self.subgraph.operators = kept[::-1]
+
 
 class File:
     """A TFLite model, unpacked."""
 
     def __init__(self, content: bytes) -> None:
-        self.model = schema.ModelT.InitFromPackedBuf(content)
+        self.model = flatbuffer_utils.read_model_from_bytearray(content)
         self.graphs = [Graph(self, subgraph) for subgraph in self.model.subgraphs]
 
-    def name(self, op: Any) -> str:
-        code = self.model.operatorCodes[op.opcodeIndex]
-        return OP_NAMES[max(code.builtinCode, code.deprecatedBuiltinCode)]
+    def name(self, op: Operator) -> str:
+        return flatbuffer_utils.opcode_to_name(self.model, op.opcodeIndex)
 
     def op_names(self) -> tuple[str, ...]:
         return tuple(sorted({self.name(op) for graph in self.graphs for op in graph.subgraph.operators}))
@@ -97,7 +119,7 @@ class File:
         """The index of an operator's code, which is added if it is new."""
         number, codes = getattr(schema.BuiltinOperator, name), self.model.operatorCodes
         for index, code in enumerate(codes):
-            if (max(code.builtinCode, code.deprecatedBuiltinCode), code.version) == (number, version):
+            if (flatbuffer_utils.get_builtin_code_from_operator_code(code), code.version) == (number, version):
                 return index
         codes.append(schema.OperatorCodeT())
         codes[-1].builtinCode, codes[-1].deprecatedBuiltinCode, codes[-1].version = number, min(number, 127), version
@@ -133,9 +155,7 @@ class File:
             None,
             list(map(_Aligned, contents)),
         )
-        builder = flatbuffers.Builder()
-        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-        return bytes(builder.Output())
+        return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
 class _Aligned:

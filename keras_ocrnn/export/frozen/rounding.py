@@ -14,14 +14,11 @@ _HORIZON = 1000  # Time steps over which the error is weighed.
 
 
 def split(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """W as `(own, partner, rest)`: `h @ W = h * own + swap_pairs(h) * partner + h @ rest`.
-
-    `own` and `partner` are exact in float16; what they lose goes to `rest`.
-    """
+    """W as `(own, partner, rest)`: `h @ W = h * own + swap_pairs(h) * partner + h @ rest`."""
     columns = np.arange(len(matrix))
     partners = np.minimum(columns ^ 1, len(matrix) - 1)
-    own = matrix[columns, columns].astype(np.float16).astype(np.float32)
-    partner = np.where(partners == columns, 0, matrix[partners, columns]).astype(np.float16).astype(np.float32)
+    own = matrix[columns, columns]
+    partner = np.where(partners == columns, 0, matrix[partners, columns])
     rest = matrix - np.diag(own)
     rest[partners, columns] -= partner
     return own, partner, rest

@@ -2,17 +2,18 @@
 
 TensorFlow's own 16x8 quantiser crashes on WHILE and rejects any operator on int32, which rules
 out loops, masks and embeddings. This one works on each subgraph alike. An operator that has no
-16-bit kernel stays in float, as do the file's inputs and outputs.
+16-bit kernel or comes before the first learned weights stays in float, as do the file's inputs and outputs.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from keras_ocrnn.export.flatbuffer import File, Graph
-from keras_ocrnn.export.report import ExportError
+from keras_ocrnn.export.form import Runtime
+from keras_ocrnn.export.lite import fences, weights
+from keras_ocrnn.export.lite.flatbuffer import File, Graph, Operator
+from keras_ocrnn.export.report import Arrays, ExportError
 
 _HEADROOM = 2  # Values saturate at this multiple of the largest that calibration saw.
 
@@ -31,9 +32,9 @@ _WIDE = {"SQUARE", "SQUARED_DIFFERENCE", "SQRT", "RSQRT", "EXP", "LOG", "POW", "
 _VERSIONS = _WEIGHTED | _RESCALING | _UNIT_RANGE | _SAME_SCALE | _MOVING
 
 
-def _watched(graph: Graph) -> list[int]:
+def _watched(graph: Graph, learned: set[Operator]) -> list[int]:
     """The float tensors that an operator with a 16-bit kernel reads or writes, constants apart."""
-    ops = [op for op in graph.subgraph.operators if graph.file.name(op) in _VERSIONS]
+    ops = [op for op in graph.subgraph.operators if op in learned and graph.file.name(op) in _VERSIONS]
     return sorted({i for op in ops for i in (*op.inputs, *op.outputs) if graph.is_float(i) and graph.value(i) is None})
 
 
@@ -43,14 +44,15 @@ def _instrument(content: bytes) -> tuple[bytes, list[list[int]]]:
     The interpreter shows only a loop's last iteration, so the maxima are kept in resource variables.
     """
     file = File(content)
-    watched, main = [_watched(graph) for graph in file.graphs], file.graphs[0]
+    learned = fences.remove(file)
+    watched, main = [_watched(graph, learned) for graph in file.graphs], file.graphs[0]
 
     def variable(graph: Graph, number: int) -> int:
         options = schema.VarHandleOptionsT()
         options.sharedName = f"range_{number}"
         return graph.add_op("VAR_HANDLE", [], [graph.add_tensor(object)], options)
 
-    def emit(graph: Graph, name: str, *inputs: int, options: Any = None) -> int:
+    def emit(graph: Graph, name: str, *inputs: int, options: object = None) -> int:
         return graph.add_op(name, list(inputs), [graph.add_tensor(np.float32)], options)
 
     numbers = [number for number, tensors in enumerate(watched) if tensors]
@@ -85,8 +87,8 @@ def _instrument(content: bytes) -> tuple[bytes, list[list[int]]]:
 class _Rewriter:
     """Replaces the operators of one subgraph, in order, converting tensors where types meet."""
 
-    def __init__(self, graph: Graph, peaks: dict[int, float]) -> None:
-        self.graph, self.peaks = graph, peaks
+    def __init__(self, graph: Graph, peaks: dict[int, float], learned: set[Operator]) -> None:
+        self.graph, self.peaks, self.learned = graph, peaks, learned
         self.integers: dict[int, dict[float, int]] = {}  # By float tensor and scale; the first is its own.
         self.integer_only: set[int] = set()
         self.wide: set[int] = set()
@@ -111,23 +113,20 @@ class _Rewriter:
     def as_float(self, index: int) -> None:
         if index in self.integer_only:
             self.integer_only.remove(index)
-            self.graph.add_op("DEQUANTIZE", [self.as_integer(index, self.scale(index))], [index])
-            self.graph.subgraph.operators[-1].opcodeIndex = self.graph.file.opcode("DEQUANTIZE", 3)
+            self.graph.add_op("DEQUANTIZE", [self.as_integer(index, self.scale(index))], [index], version=3)
 
-    def _weights(self, op: Any, name: str) -> list[int]:
-        graph, axis = self.graph, 3 if name == "DEPTHWISE_CONV_2D" else 0
-        weights, bias = graph.value(op.inputs[1]), [*op.inputs, -1][2]
-        assert weights is not None
-        step = np.abs(weights).max(axis=tuple(set(range(weights.ndim)) - {axis}), keepdims=True) / 127
-        step = np.maximum(step, max(step.max() * 1e-4, 1e-12))
-        inputs = [graph.add_tensor(np.int8, value=np.round(weights / step), scale=step.ravel(), axis=axis)]
+    def _weights(self, op: Operator, name: str) -> list[int]:
+        graph, bias = self.graph, [*op.inputs, -1][2]
+        matrix = weights.in_eight_bits(graph, op.inputs[1], name)
         if bias < 0:
-            return [*inputs, -1]
-        scale = step.ravel() * self.scale(op.inputs[0])
-        return [*inputs, graph.add_tensor(np.int64, value=np.round(graph.value(bias) / scale), scale=scale)]
+            return [matrix, -1]
+        scale = graph[matrix].quantization.scale.astype(float) * self.scale(op.inputs[0])
+        return [matrix, graph.add_tensor(np.int64, value=np.round(graph.value(bias) / scale), scale=scale)]
 
-    def _can_convert(self, op: Any, name: str) -> bool:
+    def _can_convert(self, op: Operator, name: str) -> bool:
         graph = self.graph
+        if op not in self.learned:
+            return False
         if name in _WIDE or (name not in _WEIGHTED and self.wide.intersection(op.inputs)):
             self.wide.update(op.outputs)
             return False
@@ -137,12 +136,11 @@ class _Rewriter:
             return all(graph.value(i) is not None for i in op.inputs[1:] if i >= 0)
         return name not in _MOVING or any(i in self.integer_only for i in op.inputs)
 
-    def convert(self, op: Any) -> None:
+    def convert(self, op: Operator) -> None:
         graph, name = self.graph, self.graph.file.name(op)
         if not self._can_convert(op, name):
             for index in op.inputs:
                 self.as_float(index)
-            graph.subgraph.operators.append(op)
             return
         shared = max(self.scale(i) for i in op.inputs if graph.is_float(i)) if name in _SAME_SCALE | _MOVING else None
         if name in _WEIGHTED:
@@ -157,32 +155,30 @@ class _Rewriter:
         if name in ("ADD", "SUB"):
             op.builtinOptions.potScaleInt16 = False
         op.opcodeIndex = graph.file.opcode(name, _VERSIONS[name])
-        graph.subgraph.operators.append(op)
 
 
-def quantize(content: bytes, calibrate: Callable[[bytes, Callable[[dict[str, np.ndarray]], None]], object]) -> bytes:
-    """The integer form of a float file.
-
-    `calibrate(file, watch)` must run `file` on the calibration data and show `watch` each call's outputs.
-    """
+def quantize(content: bytes, open_file: Callable[[bytes], Runtime], calibrate: Callable[[Runtime], None]) -> File:
+    """The integer form of a float file that still has its fences. `calibrate` must run a file on all the data."""
     instrumented, watched = _instrument(content)
-    peaks = [np.zeros(len(tensors)) for tensors in watched]
+    peaks, runtime = [np.zeros(len(tensors)) for tensors in watched], open_file(instrumented)
 
-    def watch(outputs: dict[str, np.ndarray]) -> None:
+    def watching(inputs: Arrays) -> Arrays:
+        outputs = runtime(inputs)
         for number, so_far in enumerate(peaks):
-            np.maximum(so_far, outputs.get(f"range/{number}", 0), out=so_far)
+            np.maximum(so_far, outputs.pop(f"range/{number}", 0), out=so_far)
+        return outputs
 
-    calibrate(instrumented, watch)
+    calibrate(watching)
     if not np.isfinite(np.concatenate(peaks)).all():
         raise ExportError(
             "A value inside the model is NaN or infinite on `representative_data`, so it has no integer range."
         )
     file = File(content)
+    learned = fences.remove(file)
     for graph, tensors, found in zip(file.graphs, watched, peaks, strict=True):
-        rewriter = _Rewriter(graph, dict(zip(tensors, found, strict=True)))
-        ops, graph.subgraph.operators = graph.subgraph.operators, []
-        for op in ops:
+        rewriter = _Rewriter(graph, dict(zip(tensors, found, strict=True)), learned)
+        for op in graph.rewriting():
             rewriter.convert(op)
         for index in graph.subgraph.outputs:
             rewriter.as_float(index)
-    return file.pack()
+    return file

@@ -5,34 +5,37 @@ of initial states. It returns every output (`None` unless `collect`) and the fin
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-Step = Callable[[list[Any], list[Any]], tuple[Any, list[Any]]]
-Loop = Callable[[Step, list[Any], list[Any], bool], tuple[Any, list[Any]]]
+from keras_ocrnn.native.tensor import Tensor
+
+LoopBody = Callable[[list[Tensor], list[Tensor]], tuple[Tensor, list[Tensor]]]
+Loop = Callable[[LoopBody, list[Tensor], list[Tensor], bool], tuple[Tensor, list[Tensor]]]
 
 _LEVELS = 3
 
 
-def _swap_batch_and_time(x: Any) -> Any:
+def _swap_batch_and_time(x: Tensor) -> Tensor:
     return tf.transpose(x, [1, 0, *range(2, x.shape.rank)])
 
 
-def _alike(state: list[Any], initial: list[Any]) -> list[Any]:
+def _alike(state: list[Tensor], initial: list[Tensor]) -> list[Tensor]:
     """`state`, with the static shapes that the loop started with."""
     for new, old in zip(state, initial, strict=True):
         new.set_shape(old.shape)
     return state
 
 
-def tensorflow_loop(step: Step, sequences: list[Any], state: list[Any], collect: bool) -> tuple[Any, list[Any]]:
+def tensorflow_loop(
+    step: LoopBody, sequences: list[Tensor], state: list[Tensor], collect: bool
+) -> tuple[Tensor, list[Tensor]]:
     """A loop for the TensorFlow runtime."""
     sequences = [_swap_batch_and_time(x) for x in sequences]
     length = tf.shape(sequences[0])[0]
 
-    def body(t: Any, old: list[Any], outputs: Any) -> Any:
+    def body(t: Tensor, old: list[Tensor], outputs: Tensor) -> Tensor:
         output, new = step([tf.gather(x, t) for x in sequences], old)
         return t + 1, _alike(new, old), outputs.write(t, output) if collect else outputs
 
@@ -41,15 +44,15 @@ def tensorflow_loop(step: Step, sequences: list[Any], state: list[Any], collect:
     return _swap_batch_and_time(outputs.stack()) if collect else None, state
 
 
-def _write(buffer: Any, rows: Any, start: Any) -> Any:
+def _write(buffer: Tensor, rows: Tensor, start: Tensor) -> Tensor:
     written = keras.ops.slice_update(buffer, start * tf.one_hot(0, buffer.shape.rank, dtype=tf.int32), rows)
     written.set_shape(buffer.shape)
     return written
 
 
 def tflite_loop(
-    step: Step, sequences: list[Any], state: list[Any], collect: bool, unroll: int = 1
-) -> tuple[Any, list[Any]]:
+    step: LoopBody, sequences: list[Tensor], state: list[Tensor], collect: bool, unroll: int = 1
+) -> tuple[Tensor, list[Tensor]]:
     """A loop of builtin TFLite operators, with `unroll` steps to an iteration.
 
     WHILE copies each loop variable at each iteration, so one buffer of outputs would cost the
@@ -59,8 +62,8 @@ def tflite_loop(
     sequences = [_swap_batch_and_time(x) for x in sequences]
     length = tf.shape(sequences[0])[0]
 
-    def advance(t: Any, old: list[Any], count: int) -> tuple[Any, list[Any]]:
-        rows: list[Any]
+    def advance(t: Tensor, old: list[Tensor], count: int) -> tuple[Tensor, list[Tensor]]:
+        rows: list[Tensor]
         if count == 1:
             rows = [[tf.gather(x, t) for x in sequences]]
         else:
@@ -71,11 +74,13 @@ def tflite_loop(
             outputs.append(output)
         return tf.stack(outputs), _alike(new, old)
 
-    def sweep(start: Any, stop: Any, state: list[Any], buffers: list[Any], count: int, origin: Any) -> Any:
+    def sweep(
+        start: Tensor, stop: Tensor, state: list[Tensor], buffers: list[Tensor], count: int, origin: Tensor
+    ) -> Tensor:
         """Steps from `start` to `stop`, writing the output of step t to row t - origin of `buffers[0]`."""
         stride = tf.shape(buffers[1])[0] if buffers[1:] else count
 
-        def body(t: Any, state: list[Any], buffer: list[Any]) -> Any:
+        def body(t: Tensor, state: list[Tensor], buffer: list[Tensor]) -> Tensor:
             if buffers[1:]:
                 state, (rows,) = sweep(t, tf.minimum(t + stride, stop), state, buffers[1:], count, t)
             else:

@@ -4,14 +4,15 @@ A step is only a few products of single numbers, so a runtime would spend its ti
 sequence is therefore cut into chunks, and each operator takes the same step of all chunks at once.
 """
 
-import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_ocrnn.export.loops import Loop
-from keras_ocrnn.export.recurrence import FrozenCell, run_loop
+from keras_ocrnn.export.frozen.cells import FrozenCell, run_loop
+from keras_ocrnn.export.frozen.loops import Loop
+from keras_ocrnn.export.frozen.target import Target
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.base_cell import BaseCell
 from keras_ocrnn.rnn.rotation import network
@@ -24,21 +25,7 @@ from keras_ocrnn.rnn.sequences import Options, Outputs, Sequences
 from keras_ocrnn.rnn.step import StepWeights
 
 _CHUNK = 8
-
-
-@dataclasses.dataclass(frozen=True)
-class _InTwoHalves:
-    """Stands for a factor in `state * factor`, as two float16 numbers. The rounding of one would compound."""
-
-    value: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.value.shape
-
-    def __rmul__(self, state: Tensor) -> Tensor:
-        coarse = self.value.astype("float16").astype("float32")
-        return state * coarse + state * (self.value - coarse)
+_EVERY_STEP = Options(return_sequences=True, go_backwards=False, zero_output_for_mask=False, unroll=False)
 
 
 class _Complex(NamedTuple):
@@ -65,25 +52,22 @@ class FrozenRotations(FrozenCell):
 
     step = BaseCell.step
 
-    def __init__(self, planes: Planes, kernel: Tensor, bias: Tensor | None, quantize: str | None) -> None:
+    def __init__(self, planes: Planes, kernel: Tensor, bias: Tensor | None, target: Target) -> None:
         self._exponents = -np.array(planes.decay_rates, float) + 1j * np.array(planes.angles, float)
-        self._halved = quantize == "float16"
         self.units = kernel.shape[1]
         matrix = planes.matrix()
-        factors = BlockMatrix(self._factor(matrix.own), self._factor(matrix.partner))
-        super().__init__(StepWeights(np.array(kernel), factors, None if bias is None else np.array(bias), add_bias))
+        factors = BlockMatrix(np.array(matrix.own, "float32"), np.array(matrix.partner, "float32"))
+        weights = StepWeights(np.array(kernel), factors, None if bias is None else np.array(bias), add_bias)
+        super().__init__(weights, target)
 
     @classmethod
-    def of(cls, cell: RotationRNNCell, quantize: str | None) -> "FrozenRotations":
+    def of(cls, cell: RotationRNNCell, target: Target) -> "FrozenRotations":
         step = cell.prepare()
-        return cls(cell.read_weights().planes(cell.memory), step.kernel, step.bias, quantize)
-
-    def _factor(self, value: Tensor) -> np.ndarray | _InTwoHalves:
-        return _InTwoHalves(np.array(value, "float32")) if self._halved else np.array(value, "float32")
+        return cls(cell.read_weights().planes(cell.memory), step.kernel, step.bias, target)
 
     def _after(self, steps: int) -> _Complex:
         factor = np.exp(self._exponents * steps)
-        return _Complex(self._factor(factor.real), self._factor(factor.imag))
+        return _Complex(factor.real.astype("float32"), factor.imag.astype("float32"))
 
     def scan(self, loop: Loop, cell: BaseCell, batch: Sequences, options: Options) -> Outputs:
         return self.run(loop, batch, options)
@@ -92,10 +76,11 @@ class FrozenRotations(FrozenCell):
         """Masks, given states and short sequences go one step at a time."""
         length = batch.x.shape[1]
         if batch.mask is not None or batch.initial_state is not None or (length and length < 2 * _CHUNK):
-            return Outputs(*run_loop(loop, self, self, options, batch.x, batch.initial_state, batch.mask))
+            return run_loop(loop, self, self, options, batch)
         return self._by_chunks(loop, tf.reverse(batch.x, [1]) if options.go_backwards else batch.x, options)
 
     def _by_chunks(self, loop: Loop, x: Tensor, options: Options) -> Outputs:
+        x = self.fence(x)
         kernel, bias, planes = self.weights.kernel, self.weights.bias, self.units // 2
         if bias is not None and bias.any():
             x, kernel = tf.pad(x, [(0, 0), (0, 0), (0, 1)], constant_values=1), np.vstack([kernel, bias])
@@ -140,7 +125,7 @@ class _Reading(NamedTuple):
 class FrozenStack:
     """A `RotationStack` as constants."""
 
-    def __init__(self, stack: RotationStack, quantize: str | None) -> None:
+    def __init__(self, stack: RotationStack, target: Target) -> None:
         self._return_sequences = stack.return_sequences
         parts = network.Network(stack.read_weights(), stack.memory)
         statistics = parts.stages[0].running
@@ -152,14 +137,20 @@ class FrozenStack:
             sizes = np.sqrt(np.maximum((mean**2 + variance).reshape(-1, 2).max(1), 1e-12)).repeat(2)
             scale = np.array(stage.running.inverse_deviation() * stage.gain)
             reading = _Reading(scale * sizes, np.array(stage.offset) - mean * scale, np.array(stage.slopes, "float32"))
-            rotations = FrozenRotations(parts.block_planes(block), parts.kernel(block) / sizes, None, quantize)
+            rotations = FrozenRotations(parts.block_planes(block), parts.kernel(block) / sizes, None, target)
             self._blocks.append((rotations, reading))
+
+    def _outputs(self, batch: network.Batch, scan: Callable[[FrozenRotations, Sequences], Outputs]) -> Tensor:
+        values = (batch.x - self._input_mean) * self._input_scale
+        for rotations, reading in self._blocks:
+            values = reading(scan(rotations, Sequences(values, mask=batch.mask)).output)
+        return zero_where_masked(values, batch.mask)
 
     def run(self, loop: Loop, batch: network.Batch, training: bool) -> network.Result:
         """As `RotationStack.run` outside training."""
-        values = (batch.x - self._input_mean) * self._input_scale
-        options = Options(return_sequences=True, go_backwards=False, zero_output_for_mask=False, unroll=False)
-        for rotations, reading in self._blocks:
-            values = reading(rotations.run(loop, Sequences(values, mask=batch.mask), options).output)
-        values = zero_where_masked(values, batch.mask)
+        values = self._outputs(batch, lambda block, inputs: block.run(loop, inputs, _EVERY_STEP))
         return network.Result(values if self._return_sequences else network.mean_over_time(values, batch.mask), None)
+
+    def step_by_step(self, loop: Loop, batch: network.Batch) -> Tensor:
+        """The output at every step, for a loop that brings its own states."""
+        return self._outputs(batch, lambda block, inputs: run_loop(loop, block, block, _EVERY_STEP, inputs))

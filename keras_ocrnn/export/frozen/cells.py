@@ -1,24 +1,36 @@
 """A recurrent layer's step and sequence rules, in operators that every runtime has."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ocrnn.export import rounding
-from keras_ocrnn.export.loops import Loop
+from keras_ocrnn.export.frozen import rounding
+from keras_ocrnn.export.frozen.loops import Loop
+from keras_ocrnn.export.frozen.target import Target
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.activations import LeakyReLU6, modrelu
 from keras_ocrnn.rnn.base_cell import BaseCell
 from keras_ocrnn.rnn.cell import OrthogonalCell
 from keras_ocrnn.rnn.forgetting import Forgetting
 from keras_ocrnn.rnn.roles import Role
-from keras_ocrnn.rnn.sequences import Options, Outputs, Sequences
+from keras_ocrnn.rnn.sequences import Options, Outputs, Sequences, as_step_mask
 from keras_ocrnn.rnn.step import StepWeights, is_method
 
 _AVERAGER_SCALE = 1 / 16  # A power of two, so that a float file computes the same numbers.
+
+
+def by_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Calls a function of the last axis in 2D, where only the batch is free.
+
+    In 3D a product works out shapes as it runs, with operators that TFLite Micro lacks.
+    """
+    if x.shape.rank < 3 or not x.shape[1:].is_fully_defined():
+        return function(x)
+    rows = function(tf.reshape(x, (-1, x.shape[-1])))
+    return tf.reshape(rows, (-1, *x.shape[1:-1], rows.shape[-1]))
 
 
 class _SplitMatrix:
@@ -76,28 +88,29 @@ class FrozenCell:
 
     Attributes:
         weights: What `cell.prepare` gave, with the parts that we know spelt in operators that every runtime has.
+        fence: The target's.
         jumps: Whether the activation is a modReLU with a positive bias.
         state_units: In an integer file, what `run_loop` divides the state by, and else `None`. One scale
             serves all units there, and an averager with a large gain would leave the others few levels.
     """
 
-    def __init__(self, weights: StepWeights) -> None:
-        self.weights = weights
+    def __init__(self, weights: StepWeights, target: Target) -> None:
+        self.weights, self.fence = weights, target.fence
         self.jumps = False
         self.state_units: np.ndarray | None = None
 
     def scan(self, loop: Loop, cell: BaseCell, batch: Sequences, options: Options) -> Outputs:
         """As `cell.scan` outside training."""
-        return Outputs(*run_loop(loop, cell, self, options, batch.x, batch.initial_state, batch.mask))
+        return run_loop(loop, cell, self, options, batch)
 
 
 class FrozenOrthogonalCell(FrozenCell):
     """That of an orRNN, pdRNN or scoRNN. Its `matrix` is what `cell.recurrent_matrix` gave."""
 
-    def __init__(self, cell: OrthogonalCell, quantize: str | None) -> None:
+    def __init__(self, cell: OrthogonalCell, target: Target) -> None:
         self.matrix = np.array(cell.recurrent_matrix())
-        weights = cell.prepare()
-        super().__init__(weights)
+        weights, quantize = cell.prepare(), target.quantize
+        super().__init__(weights, target)
         # A subclass's step may use the record in any way, so it gets it as it is.
         if is_method(cell.step, cell, OrthogonalCell.step):
             if quantize == "int8" and cell.forgetting and is_method(cell.prepare, cell, OrthogonalCell.prepare):
@@ -115,39 +128,39 @@ class FrozenOrthogonalCell(FrozenCell):
         self.weights = weights
 
 
-def run_loop(
-    loop: Loop, cell: Any, frozen: FrozenCell | None, options: Options, x: Any, initial: Any, mask: Any
-) -> tuple[Any, Any]:
+def run_loop(loop: Loop, cell: keras.Layer, frozen: FrozenCell | None, options: Options, batch: Sequences) -> Outputs:
     """Keras's rules for direction and masks around `loop`, for a cell of ours or any other."""
-    batch, from_zero = x.shape[0] or tf.shape(x)[0], initial is None
+    x, initial, mask = batch.x, batch.initial_state, as_step_mask(batch.mask)
+    rows, from_zero = x.shape[0] or tf.shape(x)[0], initial is None
     if from_zero:
-        initial = tf.zeros((batch, cell.units), x.dtype)
+        initial = tf.zeros((rows, cell.units), x.dtype)
     weights, units = (frozen.weights, frozen.state_units) if frozen else (None, None)
     if weights and units is not None:
         weights = weights._replace(inflow=np.asarray(weights.inflow) / units)
         initial = initial if from_zero else keras.tree.map_structure(lambda state: state * (1 / units), initial)
-    sequences = [x] if mask is None else [x, tf.cast(tf.squeeze(mask, 2) if mask.shape.rank == 3 else mask, tf.bool)]
+    sequences = [x] if mask is None else [x, mask]
     if options.go_backwards:
         sequences = [tf.reverse(s, [1]) for s in sequences]
     state = keras.tree.flatten(initial)
     count = len(state)
 
-    def advance(x_t: Any, old: list[Any]) -> tuple[Any, list[Any]]:
-        if weights:
-            h = cell.step(weights, x_t, old[0])
+    def advance(x_t: Tensor, old: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        if frozen:
+            h = cell.step(weights, x_t, frozen.fence(old[0]))
             return h, [h]
         output, new = cell(x_t, keras.tree.pack_sequence_as(initial, old[:count]), training=False)
         return output, keras.tree.flatten(new)
 
-    if weights:
-        sequences[0] = tf.matmul(sequences[0], weights.kernel)
-    # The output is usually one of the states. Where it is not, or a mask parts them, it is one more.
+    if frozen:
+        sequences[0] = by_rows(lambda steps: tf.matmul(frozen.fence(steps), frozen.weights.kernel), sequences[0])
+    # The output is usually one of the states. If it is not, or can differ from them at a masked step, the loop
+    # carries it separately.
     output, new = advance(sequences[0][:, 0], state)
     place = next((i for i, s in enumerate(new) if s is output), count)
     if place == count or (mask is not None and (options.zero_output_for_mask or not from_zero)):
-        place, state = count, [*state, tf.zeros((batch, *output.shape[1:]), output.dtype)]
+        place, state = count, [*state, tf.zeros((rows, *output.shape[1:]), output.dtype)]
 
-    def step(inputs: list[Any], old: list[Any]) -> tuple[Any, list[Any]]:
+    def step(inputs: list[Tensor], old: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         output, new = advance(inputs[0], old)
         new = [*new, output][: len(old)]
         if mask is not None:
@@ -159,5 +172,6 @@ def run_loop(
         return new[place], new
 
     outputs, state = loop(step, sequences, state, options.return_sequences)
-    result = outputs if options.return_sequences else state[place], keras.tree.pack_sequence_as(initial, state[:count])
+    final_state = keras.tree.pack_sequence_as(initial, state[:count])
+    result = Outputs(outputs if options.return_sequences else state[place], final_state)
     return result if units is None else keras.tree.map_structure(lambda tensor: tensor * units, result)

@@ -1,0 +1,35 @@
+"""The input from which an integer file takes its ranges."""
+
+import contextlib
+import math
+
+from keras_ocrnn.export.check import STREAM_LENGTHS, stream_steps
+from keras_ocrnn.export.form import Form, Runtime
+from keras_ocrnn.export.plan.recurrences import memory_of
+from keras_ocrnn.export.report import ExportError
+
+_TIME_CONSTANTS = 3  # After so many, a fading state has 95% of its final size.
+
+
+def calibrate(form: Form, runtime: Runtime) -> None:
+    """Runs all of the data, and streams on which the states reach the size that they have on an endless one.
+
+    A lossless state has no such size. Its range is that of the data, and the report says when to reset it.
+    """
+    data = form.source.data
+    for batch in data:
+        form.play(runtime, form.fitted(batch))
+
+    if form.states:
+        memories = [state.memory or 0 for state in form.states.values()]
+        if math.inf not in memories:
+            wanted = max(STREAM_LENGTHS * data.length, _TIME_CONSTANTS * max(memories))
+            steps = max(stream_steps(data, form.steps_per_call, wanted), data.length)
+            form.play(runtime, form.fitted(data.streams(steps)))
+    elif data.timed and form.source.specs[data.timed[0]].shape[1] is None:
+        # This file takes sequences of any length, in one call.
+        memory = memory_of(form.source.model) or 0
+        steps = 0 if memory == math.inf else stream_steps(data, 1, _TIME_CONSTANTS * memory)
+        if steps > data.length:
+            with contextlib.suppress(ExportError):  # A layer, such as a table of positions, may have a longest length.
+                form.play(runtime, data.streams(steps))

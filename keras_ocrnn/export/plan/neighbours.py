@@ -1,0 +1,146 @@
+"""The rules for layers that read neighbouring steps: convolutions, pooling, padding and reshapes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+from keras import layers
+
+from keras_ocrnn.export.copies import copy_of
+from keras_ocrnn.export.frozen.layers import on_all_steps
+from keras_ocrnn.export.plan.graph import Signal
+from keras_ocrnn.export.plan.rules import Request, built_in
+from keras_ocrnn.export.plan.steps import PerStep, Site, Sliding, Step, Windowed
+from keras_ocrnn.export.plan.tick import Tick, where
+from keras_ocrnn.export.plan.timing import Clock, Timing
+from keras_ocrnn.native.tensor import Tensor
+
+
+def _unpadded(layer: layers.Layer) -> Callable[[Tensor], Tensor]:
+    return functools.partial(type(layer).call, copy_of(layer, padding="valid"))
+
+
+@built_in(layers.Conv1D, layers.SeparableConv1D, layers.DepthwiseConv1D)
+def _convolution(request: Request) -> Step | None:
+    layer = request.layer
+    if layer.data_format != "channels_last":
+        return None
+    span = (layer.kernel_size[0] - 1) * layer.dilation_rate[0] + 1
+    padding = {"valid": (0, 0), "causal": (span - 1, 0)}.get(layer.padding, layer.padding)
+    return Sliding(_unpadded(layer), span, layer.strides[0], padding)
+
+
+class _Pooling(Sliding):
+    """Keras pads with nothing here: the padding is left out of a mean, and never wins a maximum."""
+
+    def apply(self, tick: Tick, steps: Tensor, start: int) -> Signal:
+        padded = self._padding(tick.clock.length)[0] > 0
+        real = tick.real(start, start + steps.shape[1]) if padded else None
+        return Signal(self.function(steps) if real is None else self.without_padding(steps, real))
+
+    def without_padding(self, steps: Tensor, real: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class _MaxPooling(_Pooling):
+    def without_padding(self, steps: Tensor, real: Tensor) -> Tensor:
+        return self.function(where(real, steps, least(steps)))
+
+
+class _AveragePooling(_Pooling):
+    def without_padding(self, steps: Tensor, real: Tensor) -> Tensor:
+        shares = self.function(tf.expand_dims(tf.cast(real, steps.dtype), -1))
+        return self.function(steps) / tf.maximum(shares, 1 / self.span)
+
+
+def least(steps: Tensor) -> Tensor:
+    """A filler that loses every maximum over time. Minus infinity would leave an integer file no range."""
+    return -tf.reduce_max(-steps, 1, keepdims=True)
+
+
+@built_in(layers.MaxPooling1D, layers.AveragePooling1D)
+def _pooling(request: Request) -> Step | None:
+    layer = request.layer
+    if layer.data_format != "channels_last":
+        return None
+    kind = _MaxPooling if isinstance(layer, layers.MaxPooling1D) else _AveragePooling
+    return kind(_unpadded(layer), layer.pool_size[0], layer.strides[0], (0, 0) if layer.padding == "valid" else "same")
+
+
+@dataclasses.dataclass
+class _ZeroPadding(Step):
+    """Moves the clock, and leaves the zeros to the empty history of whatever reads the sequence."""
+
+    before: int
+    after: int
+    reads_padding = True
+
+    def timing(self, site: Site, clock: Clock) -> list[Timing]:
+        added = self.before + self.after
+        window = None if clock.window is None else clock.window + added
+        return [Clock(clock.period, clock.lag - self.before, clock.length + added, window, zeros_before=True)]
+
+    def advance(self, site: Site, tick: Tick, inputs: list[Signal]) -> list[Signal]:
+        return [Signal(tick.zeroed(inputs[0].values))]
+
+
+@built_in(layers.ZeroPadding1D)
+def _zero_padding(request: Request) -> Step | None:
+    return _ZeroPadding(*request.layer.padding) if request.layer.data_format == "channels_last" else None
+
+
+@built_in(layers.Cropping1D)
+def _cropping(request: Request) -> Step:
+    """A step is known not to be among the last few only once that many have followed."""
+    before, after = request.layer.cropping
+    return Sliding(lambda steps: steps[:, : steps.shape[1] - after], span=after + 1, padding=(-before, 0))
+
+
+@built_in(layers.UpSampling1D)
+def _upsampling(request: Request) -> Step:
+    size = request.layer.size
+
+    def repeat(steps: Tensor) -> Tensor:
+        return tf.reshape(tf.concat([steps] * size, 2), (-1, steps.shape[1] * size, steps.shape[2]))
+
+    return Sliding(repeat, span=1, yields=size)
+
+
+class _Regrouping(Sliding):
+    """A reshape. Its layer may spell out one length, so the reference is its function too."""
+
+    def reference(self, site: Site, clock: Clock, time: int, inputs: list[Signal]) -> list[Signal]:
+        return [Signal(self.function(inputs[0].values))]
+
+
+@built_in(layers.Reshape, layers.Flatten)
+def reshape(request: Request) -> Step | None:
+    """For any layer that gives each row of the batch another shape."""
+    before, after = request.call.inputs[0].shape, request.call.outputs[0].shape
+    if None in (*before[2:], *after[2:]):
+        return None
+    if len(after) == 2 and (before[1] or isinstance(request.layer, layers.Flatten)):
+        if getattr(request.layer, "data_format", None) == "channels_first":
+            return Windowed()
+        return Windowed(lambda steps: tf.reshape(steps, (-1, math.prod(steps.shape[1:]))))
+    old_width, new_width = (math.prod(size or 1 for size in shape[2:]) for shape in (before, after))
+    steps, yields = (math.lcm(old_width, new_width) // width for width in (old_width, new_width))
+
+    def regroup(x: Tensor) -> Tensor:
+        return tf.reshape(x, (-1, x.shape[1] // steps * yields, *after[2:]))
+
+    return _Regrouping(regroup, span=steps, stride=steps, yields=yields)
+
+
+class _Distributed(PerStep):
+    def reference(self, site: Site, clock: Clock, time: int, inputs: list[Signal]) -> list[Signal]:
+        """Keras calls the inner layer once per step, which on a long stream takes minutes."""
+        signal = site.sequence(inputs)
+        return [Signal(on_all_steps(site.call.layer, signal.values, mask=signal.mask))]
+
+
+@built_in(layers.TimeDistributed)
+def _time_distributed(request: Request) -> Step:
+    return _Distributed()

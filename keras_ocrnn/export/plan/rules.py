@@ -1,0 +1,90 @@
+"""Which step each type of layer becomes."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import keras
+
+from keras_ocrnn.export.frozen.layers import Freezer
+from keras_ocrnn.export.plan.graph import Call
+from keras_ocrnn.export.plan.steps import Step
+from keras_ocrnn.native.tensor import Shape
+
+
+class Request(NamedTuple):
+    """What the package's own rules are given."""
+
+    call: Call
+    freezer: Freezer
+    constants: Callable[[], keras.StatelessScope]
+    timed: list[bool]  # For each input, whether it is a sequence.
+    window: int | None
+    window_is_given: bool  # By the user, and not as the length of the model or the data.
+
+    @property
+    def layer(self) -> keras.Layer:
+        """The frozen copy."""
+        return self.freezer.frozen(self.call.layer)
+
+
+# A rule that returns `None` leaves the layer to be judged by its operations.
+Rule: TypeAlias = Callable[[Request], Step | None]
+_UserRule = TypeVar("_UserRule", bound=Callable[[keras.Layer, Shape], Step])
+
+_RULES: dict[type, Rule] = {}
+
+
+def built_in(*layer_classes: type) -> Callable[[Rule], Rule]:
+    """Registers one of the package's rules."""
+
+    def register(rule: Rule) -> Rule:
+        for layer_class in layer_classes:
+            _RULES.setdefault(layer_class, rule)  # The user's may have come first.
+        return rule
+
+    return register
+
+
+def register_rule(layer_class: type) -> Callable[[_UserRule], _UserRule]:
+    """Tells streaming exports what a layer of your own does along time. The export checks it against the layer.
+
+    Args:
+        layer_class: The layer's class. The rule also serves subclasses that keep its `call`.
+
+    Returns:
+        A decorator for a function that takes a copy of the layer and the shape of its input, and returns a
+        `PerStep`, `Sliding`, `Recurrent` or `Windowed`.
+
+    Example:
+
+    ```python
+    @ko.export.register_rule(WeeklyDifference)
+    def weekly_difference(layer, input_shape):
+        return ko.export.Sliding(lambda x: x[:, 168:] - x[:, :-168], span=169, padding=(168, 0))
+    ```
+    """
+    if not (isinstance(layer_class, type) and issubclass(layer_class, keras.Layer)):
+        raise TypeError(f"Argument `layer_class` must be a class of Keras layers. Received: {layer_class!r}")
+
+    def register(function: _UserRule) -> _UserRule:
+        def rule(request: Request) -> Step:
+            step = function(request.layer, request.call.inputs[0].shape)
+            if not isinstance(step, Step):
+                raise request.call.refusal(f"its rule must return one of the kinds of step, and returned {step!r}")
+            step.caveat = f"Check the rule that is registered for `{layer_class.__name__}`."
+            return step
+
+        _RULES[layer_class] = rule
+        return function
+
+    return register
+
+
+def rule_for(layer: keras.Operation) -> Rule | None:
+    """The rule of the layer's class or of a base class, unless a class between them has changed `call`."""
+    for layer_class in type(layer).__mro__:
+        if layer_class in _RULES:
+            return _RULES[layer_class]
+        if "call" in vars(layer_class):
+            break
+    return None

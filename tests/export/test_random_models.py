@@ -1,0 +1,59 @@
+"""Random models in every mode, held to Keras."""
+
+import os
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import assert_close
+from random_models import draw
+from zoo import run_tflite
+
+import keras_ocrnn as ko
+
+MODES = {None: 1e-4, "float16": 5e-3, "dynamic": 0.05, "int8": 0.1}
+SEEDS = range(*map(int, os.environ.get("EXPORT_SEEDS", "8").split("-")))
+
+
+def assert_streams_as_keras(drawn, report, tolerance):
+    """Feeds it in uneven pieces, and works out from the report alone which of Keras's steps must have come."""
+    x, runner = drawn.x, ko.export.StreamingRunner(report.path)
+    taken = x.shape[1] - (x.shape[1] + report.lead) % report.steps_per_call
+    found = np.concatenate([runner.run(piece) for piece in np.split(x, [1, 2, 9, 9, 30], axis=1)], 1)
+    if report.warm_up > taken:
+        assert report.delay and drawn.ending == "flatten"
+        assert found.shape[1] == 0
+    elif drawn.ending == "sequence":
+        expected = drawn.model(x[:, :taken])
+        assert (found.shape[1] < expected.shape[1]) == (report.delay > 0)
+        assert_close(found, expected[:, : found.shape[1]], tolerance)
+    elif report.delay == 0:
+        assert_close(found[:, -1], drawn.model(x[:, :taken]), tolerance)
+    else:
+        # The summary is that of a beginning of the body's output, which is shorter by the delay.
+        steps, ends = drawn.body(x[:, :taken]), []
+        for missing in range(1, min(steps.shape[1], 16 * report.delay + 1)):
+            part = steps[:, :-missing]
+            if hasattr(steps, "_keras_mask"):
+                part._keras_mask = steps._keras_mask[:, :-missing]
+            ends.append(np.asarray(drawn.head.call(part)))
+        assert_close(found[:, -1], min(ends, key=lambda end: np.abs(end - found[:, -1]).max()), tolerance)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_mode_equals_keras(seed, tmp_path):
+    drawn, file = draw(seed), tmp_path / "model.tflite"
+    model, x = drawn.model, drawn.x
+    hop = None
+    for number, (quantize, tolerance) in enumerate(MODES.items()):
+        steps_per_call = hop and hop * (1 + (seed + number) % 3)
+        report = ko.export.to_tflite(model, file, True, quantize, x, steps_per_call=steps_per_call, overwrite=True)
+        assert_streams_as_keras(drawn, report, tolerance)
+        hop = report.hop
+
+    quantize = list(MODES)[seed % len(MODES)]
+    report = ko.export.to_tflite(model, file, False, quantize, x, overwrite=True)
+    assert_close(run_tflite(report, x), model(x), MODES[quantize])
+    served = tf.saved_model.load(ko.export.to_saved_model(model, tmp_path / "served", True, x).path)
+    assert_close(served.signatures["serving_default"](input=x)["output"], model(x), 1e-4)
