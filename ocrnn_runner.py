@@ -48,6 +48,10 @@ class Layout(NamedTuple):
     delay: int = 0
     reset_after: int | None = None
 
+    def warm_up_calls(self) -> int:
+        """How many go before the first in which every output has a step that means something."""
+        return max(output.empty // output.rows for output in self.outputs.values())
+
     def description(self) -> str:
         """The form in which a file holds it."""
         return _MARK + json.dumps(self._asdict())

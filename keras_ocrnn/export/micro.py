@@ -51,11 +51,13 @@ class MicroReport:
         )
 
 
-def _trial(tflite_path: Path) -> tuple[int, float]:
+def _trial(tflite_path: Path, warm_up_calls: int) -> tuple[int, float]:
     if importlib.util.find_spec("tflite_micro") is None:
         raise ExportError('Measuring the arena needs TFLite Micro. In a clone, run: pip install ".[micro]"')
     script = Path(__file__).with_name("micro_trial.py")
-    done = subprocess.run([sys.executable, "-P", script, tflite_path], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-P", script, tflite_path, str(warm_up_calls)], capture_output=True, text=True
+    )
     if not done.stdout:
         reason = done.stderr.partition("Traceback")[0].strip() or done.stderr.strip()
         raise ExportError(
@@ -135,6 +137,11 @@ def to_c_header(tflite_path: PathLike, path: PathLike, name: str = "model", *, o
         sides = [list(file.ports(side)) if file.model.signatureDefs else [] for side in ("inputs", "outputs")]
         if (layout := read_layout(content, *sides)) is None:
             raise ExportError(f"{tflite_path} holds no streaming step. Export it with `streaming=True`.")
-        arena, error = _trial(Path(tflite_path))
+        if "RFFT2D" in file.op_names():
+            raise ExportError(
+                f"{tflite_path} computes the spectra of whole clips, which TFLite Micro cannot. "
+                "Train the model with `ko.MFCC(..., causal=True)`."
+            )
+        arena, error = _trial(Path(tflite_path), layout.warm_up_calls())
         draft.write_text(_header(file, content, layout, name, arena))
     return MicroReport(Path(path), len(content), arena, file.op_names(), error, layout.reset_after)

@@ -1,6 +1,6 @@
 """A script: runs a streaming file in TFLite Micro beside LiteRT, and prints the findings.
 
-The first line has both runtimes' outputs as JSON. Each further line is a smaller arena that worked.
+The first line has both runtimes' outputs over some calls, as JSON. Each further line is a smaller arena that worked.
 It has a process of its own because the runtime reports on stderr, and may abort when out of room.
 """
 
@@ -12,22 +12,33 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from tflite_micro.python.tflite_micro import runtime
 
+_COMPARED_CALLS = 4
 
-def main(path: str) -> None:
+
+def main(path: str, warm_up_calls: int) -> None:
     content, arena = Path(path).read_bytes(), 2**26
     micro, lite = runtime.Interpreter.from_bytes(content, arena_size=arena), Interpreter(model_content=content)
     lite.allocate_tensors()
-    rng = np.random.default_rng(0)
-    for index, detail in enumerate(lite.get_input_details()):
-        value = rng.uniform(0, 0.1, detail["shape"]).astype(detail["dtype"])
-        micro.set_input(value, index)
-        lite.set_tensor(detail["index"], value)
-    micro.invoke()
-    lite.invoke()
-    pairs = [
-        (micro.get_output(i), lite.get_tensor(detail["index"])) for i, detail in enumerate(lite.get_output_details())
-    ]
-    print(json.dumps([[array.ravel().tolist() for array in pair] for pair in pairs]))
+    rng, inputs, outputs = np.random.default_rng(0), lite.get_input_details(), lite.get_output_details()
+    latest: dict[str, np.ndarray] = {}
+    pairs: list[list[list[float]]] = [[[], []] for _ in outputs]
+    names = {detail["name"] for detail in outputs}
+    for call in range(warm_up_calls + _COMPARED_CALLS):
+        # Both runtimes go on from LiteRT's state, so that their different rounding does not add up.
+        for index, detail in enumerate(inputs):
+            value = rng.uniform(0, 0.1 if detail["dtype"] == np.float32 else 2, detail["shape"]).astype(detail["dtype"])
+            if (state := f"next_{detail['name']}") in names:
+                value = latest.get(state, np.zeros_like(value))
+            micro.set_input(value, index)
+            lite.set_tensor(detail["index"], value)
+        lite.invoke()
+        latest = {detail["name"]: lite.get_tensor(detail["index"]) for detail in outputs}
+        if call >= warm_up_calls:
+            micro.invoke()
+            for index, (detail, (found, expected)) in enumerate(zip(outputs, pairs, strict=True)):
+                found += micro.get_output(index).ravel().tolist()
+                expected += latest[detail["name"]].ravel().tolist()
+    print(json.dumps(pairs))
     while True:  # Until the arena is too small, which ends the process one way or another.
         print(arena, flush=True)
         arena -= max(arena // 512, 1) * 16
@@ -35,4 +46,4 @@ def main(path: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]))

@@ -54,7 +54,7 @@ class Stream(Form):
         ]
         outputs = {name: _output_for(plan.output_timing(name), plan.steps) for name in plan.outputs}
         self.layout = Layout(timed, outputs, plan.steps, plan.lead, plan.delay())
-        self.warm_up = max(output.empty // output.rows + 1 for output in outputs.values()) * plan.steps - plan.lead
+        self.warm_up = (self.layout.warm_up_calls() + 1) * plan.steps - plan.lead
 
         time_axis = (plan.steps,) if plan.steps > 1 else ()
         self.inputs = {
@@ -83,8 +83,7 @@ class Stream(Form):
         given = None if self._keys is None else {key: inputs[name] for name, key in self._keys.items()}
         self._ledger = Ledger(given, plan.steps, rows=inputs[timed[0]].shape[0] or tf.shape(inputs[timed[0]])[0])
         if plan.steps == 1:
-            # TFLite Micro's EXPAND_DIMS takes no token ids.
-            inputs = inputs | {name: tf.reshape(inputs[name], (-1, 1, *inputs[name].shape[1:])) for name in timed}
+            inputs = inputs | {name: tf.expand_dims(inputs[name], 1) for name in timed}
         outputs = plan.advance(self._ledger, inputs)
         for name, output in self.layout.outputs.items():
             if output.rows == 1 and isinstance(plan.output_timing(name), Clock):

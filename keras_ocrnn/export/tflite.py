@@ -104,6 +104,8 @@ def to_tflite(
         stream = Stream(source, freezer, window, steps_per_call) if streaming else None
         form = stream or Whole(source, freezer)
         converted = runtime.convert(form.trace())
+        if stream:
+            converted = runtime.with_shapes_of_one_call(converted, stream.example())
         content = _finished(converted, form, quantize)
         try:
             error, reset_after = check(form, runtime.both_ways(content), tolerances)

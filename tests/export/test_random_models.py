@@ -1,6 +1,7 @@
 """Random models in every mode, held to Keras."""
 
 import os
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ def assert_streams_as_keras(drawn, report, tolerance):
     taken = x.shape[1] - (x.shape[1] + report.lead) % report.steps_per_call
     found = np.concatenate([runner.run(piece) for piece in np.split(x, [1, 2, 9, 9, 30], axis=1)], 1)
     if report.warm_up > taken:
-        assert report.delay and drawn.ending == "flatten"
+        assert (report.delay > 0, drawn.ending) == (True, "flatten")
         assert found.shape[1] == 0
     elif drawn.ending == "sequence":
         expected = drawn.model(x[:, :taken])
@@ -51,6 +52,8 @@ def test_every_mode_equals_keras(seed, tmp_path):
         report = ko.export.to_tflite(model, file, True, quantize, x, steps_per_call=steps_per_call, overwrite=True)
         assert_streams_as_keras(drawn, report, tolerance)
         hop = report.hop
+        if quantize == (None, "int8")[seed % 2] and find_spec("tflite_micro") and "RFFT2D" not in report.ops:
+            assert ko.export.to_c_header(file, tmp_path / "model.h").error < 0.02
 
     quantize = list(MODES)[seed % len(MODES)]
     report = ko.export.to_tflite(model, file, False, quantize, x, overwrite=True)

@@ -19,7 +19,10 @@ def _shape(graph: Graph, index: int) -> list[int]:
 
 
 def simplify(graph: Graph, copies: Collection[Operator]) -> None:
-    """Removes `copies`, whose output equals their first input, and each reshape that undoes earlier ones."""
+    """Removes `copies`, whose output equals their first input, and each reshape that undoes earlier ones.
+
+    The others become RESHAPE where they can, which TFLite Micro has for every type.
+    """
     same_as: dict[int, int] = {}
     reshaped_from: dict[int, list[int]] = {}  # The earlier shapes of a tensor's numbers, from the first.
     for op in graph.subgraph.operators:
@@ -29,10 +32,12 @@ def simplify(graph: Graph, copies: Collection[Operator]) -> None:
         elif graph.file.name(op) in _RESHAPING:
             earlier, shape = [*reshaped_from.get(op.inputs[0], ()), op.inputs[0]], _shape(graph, op.outputs[0])
             reshaped_from[op.outputs[0]] = earlier
-            if shape and shape.count(-1) < 2 and (alike := [i for i in earlier if _shape(graph, i) == shape]):
+            if not shape or shape.count(-1) > 1:
+                continue
+            if alike := [index for index in earlier if _shape(graph, index) == shape]:
                 same_as[op.outputs[0]] = alike[0]
-            elif graph.file.name(op) == "RESHAPE":
-                op.inputs[0] = earlier[0]
+            op.inputs = [earlier[0], graph.add_tensor(np.int32, value=shape)]
+            op.opcodeIndex, op.builtinOptions, op.builtinOptionsType = graph.file.opcode("RESHAPE"), None, 0
 
     # An output keeps a tensor of its own if it would else share one with an input or another output.
     outputs = graph.subgraph.outputs

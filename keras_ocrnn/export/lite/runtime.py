@@ -1,11 +1,14 @@
 """Converts a function to a TFLite file, and runs such files."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from keras_ocrnn.export.form import Runtime
+from keras_ocrnn.export.lite.flatbuffer import File
 from keras_ocrnn.export.report import Arrays, ExportError, latency_ms
 
 
@@ -22,24 +25,39 @@ def convert(function: tf.types.experimental.ConcreteFunction) -> bytes:
         raise ExportError(f"TFLite cannot hold this model: {cause}. `to_saved_model` has no such limit.") from error
 
 
-def open_file(content: bytes, delegate: bool = False) -> Runtime:
-    resolver = OpResolverType.AUTO if delegate else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-
-    def failure(error: Exception) -> ExportError:
-        return ExportError(f"LiteRT cannot run the converted model, so nothing was written: {error}")
-
+@contextlib.contextmanager
+def _failures_explained() -> Iterator[None]:
     try:
-        signature = Interpreter(model_content=content, experimental_op_resolver_type=resolver).get_signature_runner()
+        yield
     except (RuntimeError, ValueError) as error:
-        raise failure(error) from error
+        raise ExportError(f"LiteRT cannot run the converted model, so nothing was written: {error}") from error
 
-    def call(inputs: Arrays) -> Arrays:
-        try:
-            return signature(**inputs)
-        except RuntimeError as error:
-            raise failure(error) from error
 
-    return call
+@_failures_explained()
+def _interpreter(content: bytes, delegate: bool) -> Interpreter:
+    resolver = OpResolverType.AUTO if delegate else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    return Interpreter(model_content=content, experimental_op_resolver_type=resolver)
+
+
+def _caller(interpreter: Interpreter) -> Runtime:
+    signature = interpreter.get_signature_runner()
+    return _failures_explained()(lambda inputs: signature(**inputs))
+
+
+def with_shapes_of_one_call(content: bytes, inputs: Arrays) -> bytes:
+    """TFLite Micro takes shapes as written, and the converter writes 1 for any size that grows with the batch."""
+    interpreter = _interpreter(content, delegate=False)
+    _caller(interpreter)(inputs)
+    file = File(content)
+    for detail in interpreter.get_tensor_details():
+        tensor = file.graphs[0][detail["index"]] if detail["index"] < len(file.graphs[0].subgraph.tensors) else None
+        if tensor and -1 in (tensor.shapeSignature or ()) and len(detail["shape"]) == len(tensor.shape):
+            tensor.shape = detail["shape"].tolist()
+    return file.pack()
+
+
+def open_file(content: bytes, delegate: bool = False) -> Runtime:
+    return _caller(_interpreter(content, delegate))
 
 
 def both_ways(content: bytes) -> dict[str, Runtime]:

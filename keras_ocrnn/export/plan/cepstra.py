@@ -57,12 +57,6 @@ class _Frames(Sliding):
     def __init__(self, layer: MFCC) -> None:
         self._layer, (before, after) = layer, layer.padding(layer.frame_length)
         super().__init__(self._spans, layer.frame_length + 1, layer.hop, (before + 1, after))
-        if not layer.causal:
-            self.caveat = (
-                f"Layer '{layer.name}' masks the zeros at the end of a clip, and sets its floor by the clip's loudest "
-                "frame, neither of which a stream can foresee. Pass `window` to run the model on whole clips, or "
-                "train it with `ko.MFCC(..., causal=True)`."
-            )
 
     def _spans(self, samples: Tensor) -> Tensor:
         starts = range(0, samples.shape[1] - self.span + 1, self.stride)
@@ -80,10 +74,32 @@ class _Frames(Sliding):
         return Signal(_times(layer.floored_logarithm(power, loudest), layer.cosines), mask)
 
 
+def _frames_suffice(request: Request) -> bool:
+    """Whether single frames give what a layer gives that sees whole clips, but does not normalise them.
+
+    Two things that a stream cannot foresee still depend on the clip: the mask of the zeros at its end, and the
+    floor under its loudest frame. The user's data must show neither. Without a window there are no clips to go by.
+    """
+    layer, data = request.call.layer, request.source.data
+    if layer.normalize or isinstance(layer, VoiceFeatures):
+        return False
+    if request.window is None:
+        return True
+    if data.is_random or request.input_name is None:
+        return False
+    extremes = []
+    for batch in data:
+        clips = tf.cast(batch[request.input_name], tf.float32)
+        power = layer.mel_power(layer.prepare(clips), layer.frame_mask(clips))  # It is zero where masked.
+        extremes += [np.min(power), np.max(power)]
+    quietest = np.min(extremes)
+    return bool(quietest > 0 and np.isclose(layer.floored_logarithm(quietest, np.max(extremes)), np.log(quietest)))
+
+
 @built_in(MFCC, VoiceFeatures)
 def _mfcc(request: Request) -> Step:
-    """A layer that looks at the whole clip gets the last window, a few times per window."""
+    """A layer that needs the whole clip gets the last window, a few times per window."""
     layer = request.layer
-    if layer.causal or not (layer.normalize or request.window_is_given or isinstance(layer, VoiceFeatures)):
+    if layer.causal or _frames_suffice(request):
         return _Frames(layer)
     return Windowed(stride=layer.hop * math.ceil((request.window or 1) / _RUNS_PER_WINDOW / layer.hop))

@@ -72,7 +72,6 @@ class Plan:
         self._calls, self.outputs = graph.calls, dict(zip(outputs, results, strict=True))
 
         fixed_length = source.specs[data.timed[0]].shape[1] if data.timed else None
-        self._window_is_given = window is not None
         self.window = window or fixed_length or (None if data.is_random else data.length)
         self._steps_by_call: dict[int, Step] = {}
         # The first schedule finds the rates, on which the nominal length and the lead of the second depend.
@@ -119,7 +118,8 @@ class Plan:
             self.timings.update(zip(call.outputs, results, strict=True))
 
     def _step_for(self, call: Call, timed: list[bool]) -> Step:
-        request = Request(call, self._freezer, self._source.constants, timed, self.window, self._window_is_given)
+        input_name = next((name for name, wire in self.inputs.items() if wire is call.inputs[0]), None)
+        request = Request(call, self._freezer, self._source, timed, self.window, input_name)
         rule = rule_for(call.layer)
         step = (rule(request) if rule else None) or unknown.step_of(request)
         has_mask = isinstance(call.arguments.named.get("mask"), Wire)

@@ -8,6 +8,7 @@ import keras
 from keras_ocrnn.export.frozen.layers import Freezer
 from keras_ocrnn.export.plan.graph import Call
 from keras_ocrnn.export.plan.steps import Step
+from keras_ocrnn.export.source import Source
 from keras_ocrnn.native.tensor import Shape
 
 
@@ -16,10 +17,10 @@ class Request(NamedTuple):
 
     call: Call
     freezer: Freezer
-    constants: Callable[[], keras.StatelessScope]
+    source: Source
     timed: list[bool]  # For each input, whether it is a sequence.
     window: int | None
-    window_is_given: bool  # By the user, and not as the length of the model or the data.
+    input_name: str | None  # If the first input is one of the model's own.
 
     @property
     def layer(self) -> keras.Layer:

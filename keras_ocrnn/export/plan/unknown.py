@@ -27,7 +27,7 @@ def _examined(request: Request, length: int) -> time_axis.Findings | None:
         return [tensor for signal in outputs for tensor in (signal.values, signal.mask) if tensor is not None]
 
     try:
-        with request.constants():
+        with request.source.constants():
             return time_axis.examine(run, specs, request.timed)
     except (ValueError, TypeError, tf.errors.OpError):
         return None
