@@ -26,7 +26,7 @@ QUANTIZATIONS = ("float16", "dynamic", "int8")
 def _finished(converted: bytes, form: Form, quantize: str | None) -> bytes:
     """From the converter's float file, which still has its fences."""
     if quantize == "int8":
-        file = integer.quantize(converted, runtime.open_file, functools.partial(calibrate, form))
+        file = integer.quantize(converted, functools.partial(calibrate, form))
     else:
         file = File(converted)
         learned = fences.remove(file)

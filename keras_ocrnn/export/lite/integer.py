@@ -8,12 +8,10 @@ out loops, masks and embeddings. This one works on each subgraph alike. An opera
 from collections.abc import Callable
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
 from keras_ocrnn.export.form import Runtime
-from keras_ocrnn.export.lite import fences, weights
+from keras_ocrnn.export.lite import fences, measuring, weights
 from keras_ocrnn.export.lite.flatbuffer import File, Graph, Operator
-from keras_ocrnn.export.report import Arrays, ExportError
 
 _HEADROOM = 2  # Values saturate at this multiple of the largest that calibration saw.
 
@@ -32,63 +30,13 @@ _WIDE = {"SQUARE", "SQUARED_DIFFERENCE", "SQRT", "RSQRT", "EXP", "LOG", "POW", "
 _VERSIONS = _WEIGHTED | _RESCALING | _UNIT_RANGE | _SAME_SCALE | _MOVING
 
 
-def _watched(graph: Graph, learned: set[Operator]) -> list[int]:
-    """The float tensors that an operator with a 16-bit kernel reads or writes, constants apart."""
-    ops = [op for op in graph.subgraph.operators if op in learned and graph.file.name(op) in _VERSIONS]
-    return sorted({i for op in ops for i in (*op.inputs, *op.outputs) if graph.is_float(i) and graph.value(i) is None})
-
-
-def _instrument(content: bytes) -> tuple[bytes, list[list[int]]]:
-    """The file with one more output per subgraph: the largest magnitude in each watched tensor.
-
-    The interpreter shows only a loop's last iteration, so the maxima are kept in resource variables.
-    """
-    file = File(content)
-    learned = fences.remove(file)
-    watched, main = [_watched(graph, learned) for graph in file.graphs], file.graphs[0]
-
-    def variable(graph: Graph, number: int) -> int:
-        options = schema.VarHandleOptionsT()
-        options.sharedName = f"range_{number}"
-        return graph.add_op("VAR_HANDLE", [], [graph.add_tensor(object)], options)
-
-    def emit(graph: Graph, name: str, *inputs: int, options: object = None) -> int:
-        return graph.add_op(name, list(inputs), [graph.add_tensor(np.float32)], options)
-
-    numbers = [number for number, tensors in enumerate(watched) if tensors]
-    original, main.subgraph.operators = main.subgraph.operators, []
-    for number in numbers:
-        main.add_op(
-            "ASSIGN_VARIABLE",
-            [variable(main, number), main.add_tensor(np.float32, value=np.zeros(len(watched[number])))],
-            [],
-        )
-    main.subgraph.operators += original
-    for number in numbers:
-        graph, peaks = file.graphs[number], []
-        flat, axis = graph.add_tensor(np.int32, value=[-1]), graph.add_tensor(np.int32, value=[0])
-        for tensor in watched[number]:
-            sizes = emit(graph, "RESHAPE", emit(graph, "ABS", tensor), flat)
-            peaks.append(emit(graph, "REDUCE_MAX", sizes, axis, options=schema.ReducerOptionsT()))
-        pack, handle = schema.PackOptionsT(), variable(graph, number)
-        pack.valuesCount = len(peaks)
-        so_far = emit(graph, "READ_VARIABLE", handle)
-        graph.add_op(
-            "ASSIGN_VARIABLE", [handle, emit(graph, "MAXIMUM", emit(graph, "PACK", *peaks, options=pack), so_far)], []
-        )
-    for number in numbers:
-        entry = schema.TensorMapT()
-        entry.name, entry.tensorIndex = f"range/{number}", emit(main, "READ_VARIABLE", variable(main, number))
-        main.subgraph.outputs.append(entry.tensorIndex)
-        file.model.signatureDefs[0].outputs.append(entry)
-    return file.pack(), watched
-
-
 class _Rewriter:
     """Replaces the operators of one subgraph, in order, converting tensors where types meet."""
 
-    def __init__(self, graph: Graph, peaks: dict[int, float], learned: set[Operator]) -> None:
-        self.graph, self.peaks, self.learned = graph, peaks, learned
+    def __init__(
+        self, graph: Graph, peaks: dict[int, float], moments: dict[bytes, measuring.Moments], learned: set[Operator]
+    ) -> None:
+        self.graph, self.peaks, self.moments, self.learned = graph, peaks, moments, learned
         self.integers: dict[int, dict[float, int]] = {}  # By float tensor and scale; the first is its own.
         self.integer_only: set[int] = set()
         self.wide: set[int] = set()
@@ -117,7 +65,7 @@ class _Rewriter:
 
     def _weights(self, op: Operator, name: str) -> list[int]:
         graph, bias = self.graph, [*op.inputs, -1][2]
-        matrix = weights.in_eight_bits(graph, op.inputs[1], name)
+        matrix = weights.in_eight_bits(graph, op.inputs[1], name, self.moments)
         if bias < 0:
             return [matrix, -1]
         scale = graph[matrix].quantization.scale.astype(float) * self.scale(op.inputs[0])
@@ -157,26 +105,12 @@ class _Rewriter:
         op.opcodeIndex = graph.file.opcode(name, _VERSIONS[name])
 
 
-def quantize(content: bytes, open_file: Callable[[bytes], Runtime], calibrate: Callable[[Runtime], None]) -> File:
+def quantize(content: bytes, calibrate: Callable[[Runtime], None]) -> File:
     """The integer form of a float file that still has its fences. `calibrate` must run a file on all the data."""
-    instrumented, watched = _instrument(content)
-    peaks, runtime = [np.zeros(len(tensors)) for tensors in watched], open_file(instrumented)
-
-    def watching(inputs: Arrays) -> Arrays:
-        outputs = runtime(inputs)
-        for number, so_far in enumerate(peaks):
-            np.maximum(so_far, outputs.pop(f"range/{number}", 0), out=so_far)
-        return outputs
-
-    calibrate(watching)
-    if not np.isfinite(np.concatenate(peaks)).all():
-        raise ExportError(
-            "A value inside the model is NaN or infinite on `representative_data`, so it has no integer range."
-        )
-    file = File(content)
+    found, file = measuring.measure(content, _VERSIONS, calibrate), File(content)
     learned = fences.remove(file)
-    for graph, tensors, found in zip(file.graphs, watched, peaks, strict=True):
-        rewriter = _Rewriter(graph, dict(zip(tensors, found, strict=True)), learned)
+    for graph, peaks in zip(file.graphs, found.peaks, strict=True):
+        rewriter = _Rewriter(graph, peaks, found.moments, learned)
         for op in graph.rewriting():
             rewriter.convert(op)
         for index in graph.subgraph.outputs:

@@ -1,23 +1,50 @@
 """Stores the learned matrices of a float file in fewer bits. Every other constant stays exact."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from keras_ocrnn.export.lite.flatbuffer import File, Graph, Operator
+from keras_ocrnn.export.lite.measuring import Moments
 
 # Each product, with the version whose kernel takes float input and 8-bit weights with a scale per channel.
 _PRODUCTS = {"FULLY_CONNECTED": 12, "CONV_2D": 5, "DEPTHWISE_CONV_2D": 6}
 # With fewer weights, 8 bits save little, and rounding the input for them costs more than the product.
 _FEWEST_FOR_EIGHT_BITS = 1024
+_LEAST_SHRINKAGE = 0.003
 _LARGEST_HALF = np.finfo(np.float16).max
 
 
-def in_eight_bits(graph: Graph, index: int, product: str) -> int:
+def rounded_for(levels: np.ndarray, moments: Moments) -> np.ndarray:
+    """Whole numbers near `levels`, `(outputs, inputs)`, that change the product with such inputs least.
+
+    The weights of one input after another are rounded, from the loudest, and those still to come take up the error
+    as far as their inputs are correlated (Frantar et al., GPTQ, 2022). With nearest rounding, one input that is
+    large or has an offset, such as a first cepstral coefficient, can drown the others.
+    """
+    power = np.diag(moments.products)
+    order, width = np.argsort(-power, kind="stable"), len(power)
+    # Few rows show chance correlations, which are shrunk towards none.
+    trust = 1 - np.clip(width / max(moments.rows, 1), _LEAST_SHRINKAGE, 1)
+    products = trust * moments.products + np.diag((1 - trust) * power + 1e-10 * power.max() + 1e-30)
+    shares = np.linalg.cholesky(np.linalg.inv(products[np.ix_(order, order)]), upper=True)
+    rest = levels[:, order].T.astype(float, order="C")
+    for i in range(width):
+        nearest = np.clip(np.round(rest[i]), -127, 127)
+        rest[i + 1 :] -= np.outer(shares[i, i + 1 :] / shares[i, i], rest[i] - nearest)
+        rest[i] = nearest
+    return rest[np.argsort(order)].T
+
+
+def in_eight_bits(graph: Graph, index: int, product: str, moments: Mapping[bytes, Moments]) -> int:
     """A new tensor for a product's constant weights, with a scale for each output channel."""
     weights, axis = graph.value(index), 3 if product == "DEPTHWISE_CONV_2D" else 0
     assert weights is not None
     step = np.abs(weights).max(axis=tuple(set(range(weights.ndim)) - {axis}), keepdims=True) / 127
     step = np.maximum(step, max(step.max() * 1e-4, 1e-12))
-    return graph.add_tensor(np.int8, value=np.round(weights / step), scale=step.ravel(), axis=axis)
+    known = moments.get(weights.tobytes()) if product == "FULLY_CONNECTED" else None
+    levels = rounded_for(weights / step, known) if known else np.round(weights / step)
+    return graph.add_tensor(np.int8, value=levels, scale=step.ravel(), axis=axis)
 
 
 def _constant(graph: Graph, op: Operator, place: int) -> np.ndarray | None:
@@ -35,7 +62,7 @@ def _make_hybrid(graph: Graph, op: Operator, name: str) -> None:
     weights = _constant(graph, op, 1)
     if weights is not None and weights.size >= _FEWEST_FOR_EIGHT_BITS:
         op.inputs[1], op.opcodeIndex = (
-            in_eight_bits(graph, op.inputs[1], name),
+            in_eight_bits(graph, op.inputs[1], name, {}),
             graph.file.opcode(name, _PRODUCTS[name]),
         )
         if name == "FULLY_CONNECTED":
