@@ -8,7 +8,7 @@ from keras_ocrnn.export.check import Mismatch
 from keras_ocrnn.export.form import Form, Runtime
 from keras_ocrnn.export.report import ExportError, relative_error
 
-_FINER_MODES = {"int8": '"dynamic" or "float16"', "dynamic": '"float16"', "float16": "None"}
+_FINER_MODES = {"int8": '`quantize="dynamic"`', "dynamic": '`quantize="float16"`', "float16": "`quantize=None`"}
 
 
 def _sensitivity(form: Form, mismatch: Mismatch) -> float:
@@ -24,7 +24,7 @@ def _sensitivity(form: Form, mismatch: Mismatch) -> float:
 def _for_quantized(form: Form, mismatch: Mismatch, quantize: str) -> str:
     if form.source.data.is_random:
         return "The check ran on random input. Pass real `representative_data` to measure the error that matters."
-    remedy = f"Use `quantize=`{_FINER_MODES[quantize]}, or raise `tolerance` if the model's accuracy allows."
+    remedy = f"Use {_FINER_MODES[quantize]}, or raise `tolerance` if the model's accuracy allows."
     if mismatch.stream_steps:
         return f"It agrees on the data, and the rounding of {quantize} then adds up. {remedy}"
     return f"The float export agrees, so the cause is the rounding of {quantize}. {remedy}"
@@ -52,7 +52,7 @@ def explained(
         f"The export's `{mismatch.output}` differs from Keras {distance}{where}, past the tolerance of {tolerance:g}. "
         "Nothing was written."
     )
-    if min(mismatch.errors.values()) <= min(tolerance, error / 100):
+    if min(mismatch.errors.values()) <= min(tolerance, error / 10):
         wrong = max(mismatch.errors, key=mismatch.errors.__getitem__)
         return ExportError(f"{message} It is wrong only in {wrong}, so the fault is the runtime's. Try another mode.")
     if quantize and unquantized:

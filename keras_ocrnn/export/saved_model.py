@@ -1,9 +1,6 @@
 """Export to a SavedModel, for TF Serving."""
 
-import contextlib
-import errno
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,6 +10,7 @@ import tensorflow as tf
 
 from keras_ocrnn.export.advice import explained
 from keras_ocrnn.export.check import Mismatch, Tolerances, Verdict, check
+from keras_ocrnn.export.disk import plain_os_errors
 from keras_ocrnn.export.form import Form, Runtime
 from keras_ocrnn.export.frozen.layers import Freezer
 from keras_ocrnn.export.frozen.target import Target
@@ -53,18 +51,6 @@ def _op_names(functions: list[_Function]) -> tuple[str, ...]:
         node for graph in graphs for node in (*graph.node, *(n for f in graph.library.function for n in f.node_def))
     ]
     return tuple(sorted({node.op for node in nodes}))
-
-
-@contextlib.contextmanager
-def _plain_os_errors(path: Path) -> Iterator[None]:
-    """TensorFlow's writers wrap the system's message in errors of their own."""
-    try:
-        yield
-    except (tf.errors.OpError, OSError) as error:
-        for number in errno.ENOSPC, errno.EDQUOT, errno.EFBIG:
-            if os.strerror(number) in str(error):
-                raise OSError(number, os.strerror(number), str(path)) from error
-        raise
 
 
 def _write(model: keras.Model, forms: Mapping[str, Form], folder: Path) -> tuple[str, ...]:
@@ -149,7 +135,7 @@ def to_saved_model(
         forms: dict[str, Form] = {"serving_default": whole}
         if streaming:
             forms["streaming"] = Stream(source, freezer, window, steps_per_call)
-        with _plain_os_errors(folder):
+        with plain_os_errors(folder):
             ops = _write(model, forms, draft)
 
         loaded = tf.saved_model.load(draft)

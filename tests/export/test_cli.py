@@ -33,6 +33,13 @@ def test_export_to_each_target(model, capsys):
     assert capsys.readouterr().out.count("latency") == 3
 
 
+def test_a_stream_s_window_and_call(model, capsys):
+    sequential(rnn(return_sequences=True), keras.layers.GlobalAveragePooling1D()).save("mean.keras")
+    assert main(["export", "mean.keras", "step.tflite", "--streaming", "--window", "10", "--steps-per-call", "4"]) == 0
+    printed = capsys.readouterr().out
+    assert all(line in printed for line in ("call     4 steps", "ignores its first 2 steps", "window   10 steps"))
+
+
 def test_export_to_a_header(model):
     pytest.importorskip("tflite_micro")
     assert main(["export", "model.keras", "model.h"]) == 0
@@ -52,6 +59,7 @@ def test_export_to_a_header(model):
         ("model.keras a.tflite --quantize int8", "needs --data"),
         ("model.keras serving --quantize float16", "ends in .tflite"),
         ("model.keras x.npy", "is a file"),
+        ("model.keras a.tflite --window 8", "need --streaming"),
     ],
 )
 def test_mistakes_get_a_message(arguments, message, model, capsys):

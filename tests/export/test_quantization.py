@@ -16,6 +16,8 @@ from zoo import STREAMING, WHOLE, floats, rnn, run_tflite, sequential
 import keras_ocrnn as ko
 from keras_ocrnn.export import ExportError, StreamingRunner
 from keras_ocrnn.export.frozen import rounding
+from keras_ocrnn.export.lite import weights
+from keras_ocrnn.export.lite.measuring import Moments
 
 
 @pytest.fixture
@@ -67,7 +69,6 @@ def test_an_integer_step_computes_nothing_in_float(file):
     in_float = {op["op_name"] for op in interpreter._get_ops_details() if types[op["outputs"][0]] == np.float32}
     assert in_float <= {
         "DEQUANTIZE",
-        "EXPAND_DIMS",
         "RESHAPE",
         "CONCATENATION",
         "REVERSE_V2",
@@ -99,13 +100,22 @@ def test_shaped_rounding_beats_nearest_rounding_on_a_dense_matrix(rng):
     assert drift(shaped) < drift(np.round(rest / step) * step) / 4
 
 
+def test_rounding_for_the_inputs_beats_nearest_rounding_beside_a_loud_channel(rng):
+    known, unseen = rng.normal(size=(2, 2000, 12)) + 100 * np.eye(12)[0] + 20 * np.eye(12)[1:4].sum(0)
+    levels, moments = rng.uniform(-120, 120, (30, 12)), Moments(np.zeros((12, 12)))
+    moments.add(known)
+    shaped = weights.rounded_for(levels, moments)
+    assert np.array_equal(shaped, np.round(shaped))
+    assert np.linalg.norm(unseen @ (shaped - levels).T) < np.linalg.norm(unseen @ (np.round(levels) - levels).T) / 3
+
+
 @pytest.mark.parametrize(("quantize", "tolerance"), [(None, 1e-4), ("int8", 0.05)])
 @pytest.mark.parametrize(
-    "name", ["layer", "every role", "lossless", "spellings", "beside LSTM", "causal convolution", "masked"]
+    "name", ["layer", "every role", "lossless", "spellings", "beside LSTM", "causal convolution", "masked", "tokens"]
 )
 def test_tflite_micro_streams_within_the_reported_arena(name, quantize, tolerance, file):
     runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
-    model, x = STREAMING[name][0](), floats(32, 30)
+    model, x = STREAMING[name][0](), STREAMING[name][1](32, 30)
     states = list(ko.export.to_tflite(model, file, True, quantize, x).inputs.values())[1:]
     report = ko.export.to_c_header(file, file.with_suffix(".h"))
     micro = runtime.Interpreter.from_file(str(file), arena_size=report.arena_size)
@@ -131,14 +141,14 @@ struct Resolver {
   int count = 0;
   void AddAdd() { count++; } void AddFullyConnected() { count++; } void AddMaximum() { count++; }
   void AddMinimum() { count++; } void AddSub() { count++; }
-  void AddExpandDims() { count++; } void AddReshape() { count++; }
 };
 int main() {
   Resolver resolver;
   NET_ADD_OPS(resolver);
   fwrite(net_data, 1, NET_SIZE, stdout);
   return !(resolver.count == NET_OP_COUNT
-           && NET_STATE_0_INDEX == 1 && NET_STATE_0_LENGTH == 6 && NET_OUTPUT_INDEX == 0);
+           && NET_STATE_0_INDEX == 1 && NET_STATE_0_LENGTH == 6 && NET_OUTPUT_INDEX == 0
+           && NET_STEPS_PER_CALL == 1 && NET_DELAY == 0 && NET_OUTPUT_WARM_UP == 0 && NET_RESET_AFTER >= 131);
 }
 """)
     subprocess.run(["g++", "-Wall", "-Werror", "main.cc", "-o", "main"], cwd=tmp_path, check=True)

@@ -8,9 +8,10 @@ import pytest
 import tensorflow as tf
 from helpers import assert_close
 from random_models import draw
-from zoo import run_tflite
+from zoo import older_interpreter, run_tflite
 
 import keras_ocrnn as ko
+import ocrnn_runner
 
 MODES = {None: 1e-4, "float16": 5e-3, "dynamic": 0.05, "int8": 0.1}
 SEEDS = range(*map(int, os.environ.get("EXPORT_SEEDS", "8").split("-")))
@@ -43,7 +44,8 @@ def assert_streams_as_keras(drawn, report, tolerance):
 
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize("seed", SEEDS)
-def test_every_mode_equals_keras(seed, tmp_path):
+def test_every_mode_equals_keras(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(ocrnn_runner, "Interpreter", older_interpreter)  # The export itself tries the newest.
     drawn, file = draw(seed), tmp_path / "model.tflite"
     model, x = drawn.model, drawn.x
     hop = None

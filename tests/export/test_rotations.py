@@ -8,7 +8,7 @@ from keras import layers, ops
 from zoo import floats, rotations, run_tflite, sequential
 
 import keras_ocrnn as ko
-from keras_ocrnn.export import ExportError, StreamingRunner
+from keras_ocrnn.export import StreamingRunner
 
 
 @pytest.fixture
@@ -31,18 +31,21 @@ def test_long_memory_survives(quantize, tolerance, streaming, file):
     assert ko.export.to_tflite(model, file, streaming, quantize, x).error < tolerance
 
 
-def test_a_stack_streams_only_its_sequences(file):
-    with pytest.raises(ExportError, match="mean over time, unless it has `return_sequences=True`"):
-        ko.export.to_tflite(rotations(ko.RotationStack(4)), file, streaming=True)
-    model = rotations(layers.Masking(), ko.RotationStack(4, 2, return_sequences=True))
-    ko.export.to_tflite(model, file, streaming=True)
-    assert_close(StreamingRunner(file).run(floats(2, 40)), model(floats(2, 40)))
+def test_a_stack_streams_its_mean_over_the_last_window(file):
+    model, x = rotations(layers.Masking(), ko.RotationStack(4, 2)), floats(2, 40)
+    steps = sequential(layers.Masking(), ko.RotationStack(4, 2, return_sequences=True))
+    steps.set_weights(model.get_weights())
+    assert ko.export.to_tflite(model, file, True, representative_data=x[:, :25]).window == 25
+    found = StreamingRunner(file).run(x)
+    for t in 1, 9, 25:
+        assert_close(found[:, t - 1], model(x[:, :t]))
+    assert_close(found[:, -1], np.sum(steps(x)[:, -25:], 1) / x[:, -25:].any(2).sum(1, keepdims=True))
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_stack_runs_in_tflite_micro(quantize, file):
     pytest.importorskip("tflite_micro")
-    ko.export.to_tflite(rotations(ko.RotationStack(8, 2, True)), file, True, quantize, floats(16, 30))
+    ko.export.to_tflite(rotations(ko.RotationStack(8, 2)), file, True, quantize, floats(16, 30))
     assert ko.export.to_c_header(file, file.with_suffix(".h")).error < 0.02
 
 

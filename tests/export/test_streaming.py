@@ -51,19 +51,24 @@ def test_the_signature_of_a_model_with_a_fixed_length(file):
         model(floats(2, 1))
 
 
+def joined(middle):
+    inputs = keras.Input((8, 3))
+    return keras.Model(inputs, rnn()(middle(inputs)))
+
+
 @pytest.mark.parametrize(
     "build",
     [
         lambda: sequential(layers.Bidirectional(rnn(), name="decoder")),
         lambda: sequential(rnn("bare", go_backwards=True, name="decoder")),
-        lambda: sequential(layers.Conv1D(3, 3, name="decoder"), rnn()),
-        lambda: sequential(layers.Conv1D(3, 3, padding="same", name="decoder"), rnn()),
-        lambda: sequential(layers.Conv1D(3, 40, name="decoder"), rnn()),
-        lambda: sequential(layers.Conv1D(3, 2, strides=2, padding="causal", name="decoder"), rnn()),
-        lambda: sequential(layers.AveragePooling1D(2, name="decoder"), rnn()),
-        lambda: sequential(rnn(return_sequences=True), layers.GlobalAveragePooling1D(name="decoder")),
-        lambda: sequential(rnn(return_sequences=True), layers.Flatten(name="decoder"), layers.Dense(1), shape=(20, 3)),
-        lambda: sequential(rnn(), layers.RepeatVector(4), rnn(name="decoder")),
+        lambda: sequential(layers.Conv1D(3, 3, data_format="channels_first", name="decoder"), rnn(), shape=(9, 3)),
+        lambda: sequential(layers.Softmax(1, name="decoder"), rnn()),
+        lambda: sequential(layers.Dense(4, name="decoder"), layers.Reshape((4, 1)), rnn(), shape=(9,)),
+        lambda: sequential(layers.Permute((2, 1), name="decoder"), rnn(), shape=(9, 3)),
+        lambda: joined(lambda x: layers.Attention(name="decoder")([x, x])),
+        lambda: joined(lambda x: layers.Concatenate(1, name="decoder")([x, x])),
+        lambda: joined(lambda x: layers.Subtract(name="decoder")([x, layers.GlobalAveragePooling1D(keepdims=True)(x)])),
+        lambda: joined(lambda x: layers.Add(name="decoder")([layers.MaxPooling1D()(x), layers.Conv1D(3, 5)(x)])),
         given_state,
     ],
 )
@@ -100,3 +105,64 @@ def test_the_runner_refuses_wrong_input_and_keeps_its_state(file):
     assert_close(runner.run(x[:, 3:])[:, -1], model(x))
     with pytest.raises(ValueError, match="streaming=True"):
         StreamingRunner(ko.export.to_tflite(model, file, overwrite=True).path)
+
+
+def test_the_runner_keeps_steps_that_fill_no_call(file):
+    model, x = sequential(layers.Conv1D(4, 6, strides=3), rnn(return_sequences=True)), floats(2, 21)
+    report, expected = ko.export.to_tflite(model, file, streaming=True), model(x)
+    assert (report.inputs["input"], report.hop, report.warm_up, report.delay) == ((None, 3, 3), 3, 6, 0)
+    runner = StreamingRunner(file)
+    outputs = [runner.step(reading) for reading in x[0]]
+    assert [t + 1 for t, output in enumerate(outputs) if output is not None] == [6, 9, 12, 15, 18, 21]
+    assert_close(np.stack(outputs[5::3]), expected[0])
+
+    runner.step(x[0, 0])
+    runner.reset()
+    pieces = [runner.run(piece) for piece in np.split(x, [0, 2, 13, 14], axis=1)]
+    assert [piece.shape for piece in pieces] == [(2, steps, 6) for steps in (0, 0, 3, 0, 3)]
+    assert_close(np.concatenate(pieces, 1), expected)
+
+
+@pytest.mark.parametrize("steps_per_call", [8, 200])
+def test_a_call_takes_more_steps_on_request(steps_per_call, file):
+    model, x = sequential(rnn(return_sequences=True), layers.MaxPooling1D(4), layers.Dense(2)), floats(2, 400)
+    report = ko.export.to_tflite(model, file, streaming=True, steps_per_call=steps_per_call)
+    signature = Interpreter(model_path=str(file)).get_signature_runner()
+    first = signature(input=x[:, :steps_per_call], state_0=np.zeros((2, 6), "float32"))
+    assert (report.hop, report.steps_per_call) == (4, steps_per_call)
+    assert_close(first["output"], model(x)[:, : steps_per_call // 4])
+    assert_close(StreamingRunner(file).run(x), model(x))
+
+
+def test_outputs_of_different_rates(file):
+    inputs, x = keras.Input((None, 3)), floats(1, 8)
+    steps = rnn(return_sequences=True)(inputs)
+    model = keras.Model(inputs, {"fast": steps, "slow": layers.AveragePooling1D(4, 2)(steps)})
+    ko.export.to_tflite(model, file, streaming=True)
+    runner, expected = StreamingRunner(file), model(x)
+    assert runner.step(x[0, 0]) is None
+    second = runner.step(x[0, 1])
+    assert second["slow"] is None
+    assert_close(second["fast"], expected["fast"][0, :2])
+    assert_close(runner.run(x[:, 2:]), {"fast": expected["fast"][:, 2:], "slow": expected["slow"]})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steps_per_call": 3}, "multiple of this model's hop, 2"),
+        ({"steps_per_call": 2**20, "window": 8}, "at most 65,536"),
+        ({}, "Pass `window` or `representative_data`"),
+        ({"window": 1}, "Pass a longer `window`"),
+        ({"window": 10**9}, "past the limit"),
+        ({"window": 0}, "positive whole number"),
+        ({"window": 2.5}, "positive whole number"),
+        ({"window": 8, "streaming": False}, "needs `streaming=True`"),
+    ],
+)
+def test_wrong_sizes_are_refused(options, message, file):
+    model = sequential(layers.MaxPooling1D(2), layers.GlobalMaxPooling1D())
+    with pytest.raises(ExportError, match=message):
+        ko.export.to_tflite(
+            model, file, **{"streaming": True, "window": 8 if "steps_per_call" in options else None} | options
+        )

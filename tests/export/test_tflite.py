@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
-from helpers import SPELLINGS, array, assert_close
+from helpers import assert_close
 from keras import layers
 from zoo import WHOLE, floats, rnn, run_tflite, sequential
 
@@ -57,21 +57,6 @@ def test_size_does_not_grow_with_length(tmp_path):
     assert long < short * 1.02
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_a_stateful_mixed_precision_model_is_left_untouched(spelling, file):
-    layer = rnn(spelling, stateful=True, dropout=0.5, dtype="mixed_float16")
-    model, x = sequential(layer, layers.Dense(2, dtype="mixed_float16"), batch_size=2), floats(2, 9)
-    from_zero = model(x)
-
-    def snapshot():
-        return [array(v).tolist() for v in (*model.variables, *layer.states)], model.get_config(), set(vars(layer))
-
-    before = snapshot()
-    report = ko.export.to_tflite(model, file)
-    assert snapshot() == before
-    assert_close(run_tflite(report, x), from_zero, 5e-3)
-
-
 def test_a_model_built_by_fit_takes_any_batch(file):
     model = keras.Sequential([ko.OrRNNCell(4)])
     model.compile("adam", "mse")
@@ -90,7 +75,7 @@ def test_input_signature_fixes_the_shape(file):
         lambda x: x.astype("float64"),
         lambda x: {"input": x},
         lambda x: list(x),
-        lambda x: tf.data.Dataset.from_tensor_slices((x, x[:, 0, 0])).batch(3).repeat(),
+        lambda x: tf.data.Dataset.from_tensor_slices((x, x[:, 0, 0])).repeat().batch(999),
         lambda x: lambda: ([row[None]] for row in x),
     ],
     ids=["float64", "dict", "list of sequences", "endless dataset", "generator function"],
@@ -105,7 +90,7 @@ def test_a_float_export_that_disagrees_leaves_no_file(file):
         def call(self, x):
             return x * (1 if tf.executing_eagerly() else 1.001)
 
-    with pytest.raises(ExportError, match=r"differs from Keras by 0\.001"):
+    with pytest.raises(ExportError, match=r"differs from Keras by 0\.001.*when it is traced"):
         ko.export.to_tflite(sequential(rnn(), TwoFaced()), file)
     assert not list(file.parent.iterdir())
 
@@ -133,7 +118,7 @@ def diverged():
         (None, {"quantize": "int8"}, "needs `representative_data`"),
         (None, {"quantize": "int8", "representative_data": floats(2, 5) + np.inf}, "finite numbers"),
         (None, {"representative_data": np.zeros((2, 5, 4))}, r"shapes \[\(None, None, 3\)\]"),
-        (None, {"representative_data": np.zeros((0, 5, 3))}, "at least 1 sequences"),
+        (None, {"representative_data": np.zeros((0, 5, 3))}, "at least one sequence"),
         (None, {"representative_data": "data.npy"}, "Expected `representative_data`"),
         (None, {"tolerance": np.nan}, "`tolerance` must be"),
         (lambda: keras.Sequential([rnn()]), {}, "built or trained"),

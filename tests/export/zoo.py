@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from helpers import lively, make, stirred
 from keras import layers
@@ -160,6 +161,12 @@ WHOLE = STREAMING | {
         lambda batch, length: {"signal": floats(batch, length), "start": np.ones((batch, 6), "float32")},
     ),
 }
+
+
+def older_interpreter(**options):
+    """TensorFlow's own, which plans its memory as LiteRT did before 2.5. Devices keep such runtimes for years."""
+    without_delegate = tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    return tf.lite.Interpreter(**options | {"experimental_op_resolver_type": without_delegate})
 
 
 def by_name(report, inputs):

@@ -50,8 +50,8 @@ def simplify(graph: Graph, copies: Collection[Operator]) -> None:
 def protect_from_overwriting(graph: Graph) -> None:
     """Gives an operator a copy of its input where LiteRT would let it overwrite numbers that are still needed.
 
-    LiteRT counts the readers of an input and of the first tensor in that memory, but not those of the tensors
-    between them. A state that is reshaped, added to a skip connection and then returned is such a tensor.
+    Before 2.5, and in TensorFlow, it counts the readers of an input and of the first tensor in that memory, but not
+    those of tensors between them. A state that is reshaped, added to a skip connection and returned is such a one.
     """
     operators, name = graph.subgraph.operators, graph.file.name
     producers = {index: op for op in operators for index in op.outputs}

@@ -2,11 +2,13 @@
 
 import contextlib
 import re
+import tempfile
 from collections.abc import Iterator
 
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+from keras_ocrnn.export.disk import plain_os_errors
 from keras_ocrnn.export.form import Runtime
 from keras_ocrnn.export.lite.flatbuffer import File
 from keras_ocrnn.export.report import Arrays, ExportError, latency_ms
@@ -14,7 +16,7 @@ from keras_ocrnn.export.report import Arrays, ExportError, latency_ms
 
 def convert(function: tf.types.experimental.ConcreteFunction) -> bytes:
     try:
-        return tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module()).convert()
+        content = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module()).convert()
     except OSError:
         raise
     except Exception as error:  # The converter's own error class is not public, and derives from this.
@@ -23,6 +25,12 @@ def convert(function: tf.types.experimental.ConcreteFunction) -> bytes:
             f"it has no builtin operator for {', '.join(missing)} as the model uses it" if missing else str(error)[:500]
         )
         raise ExportError(f"TFLite cannot hold this model: {cause}. `to_saved_model` has no such limit.") from error
+    if not File(content).model.signatureDefs:
+        # The converter goes through a temporary SavedModel, and silently drops the names if it cannot write one.
+        with tempfile.TemporaryDirectory() as folder, plain_os_errors(tempfile.gettempdir()):
+            tf.saved_model.save(tf.Module(), folder, function)
+        raise ExportError("TensorFlow's converter has dropped the names of the inputs and outputs. Try again.")
+    return content
 
 
 @contextlib.contextmanager
