@@ -11,6 +11,13 @@ from keras_ocrnn.export.report import ExportError
 _TIME_CONSTANTS = 3  # After so many, a fading state has 95% of its final size.
 
 
+def _settle(form: Form, runtime: Runtime, steps_per_call: int, memory: float) -> None:
+    data = form.source.data
+    steps = stream_steps(data, steps_per_call, max(STREAM_LENGTHS * data.length, _TIME_CONSTANTS * memory))
+    if steps > data.length:
+        form.play(runtime, form.fitted(data.streams(steps)))
+
+
 def calibrate(form: Form, runtime: Runtime) -> None:
     """Runs all of the data, and streams on which the states reach the size that they have on an endless one.
 
@@ -23,13 +30,10 @@ def calibrate(form: Form, runtime: Runtime) -> None:
     if form.states:
         memories = [state.memory or 0 for state in form.states.values()]
         if math.inf not in memories:
-            wanted = max(STREAM_LENGTHS * data.length, _TIME_CONSTANTS * max(memories))
-            steps = max(stream_steps(data, form.steps_per_call, wanted), data.length)
-            form.play(runtime, form.fitted(data.streams(steps)))
+            _settle(form, runtime, form.steps_per_call, max(memories))
     elif data.timed and form.source.specs[data.timed[0]].shape[1] is None:
         # This file takes sequences of any length, in one call.
-        memory = memory_of(form.source.model) or 0
-        steps = 0 if memory == math.inf else stream_steps(data, 1, _TIME_CONSTANTS * memory)
-        if steps > data.length:
+        memory = memory_of(form.source.model)
+        if memory is not None and memory < math.inf:
             with contextlib.suppress(ExportError):  # A layer, such as a table of positions, may have a longest length.
-                form.play(runtime, data.streams(steps))
+                _settle(form, runtime, 1, memory)

@@ -82,7 +82,7 @@ class Report:
             "latency": f"{self.latency_ms:.3g} ms",
             "inputs": ", ".join(f"{name} {shape}" for name, shape in self.inputs.items()),
             "outputs": ", ".join(self.outputs),
-            "call": self.hop and f"{self.steps_per_call:,} steps" * (self.steps_per_call != 1),
+            "call": (self.steps_per_call or 1) > 1 and f"{self.steps_per_call:,} steps",
             "lead": self.lead and f"the first call ignores its first {self.lead:,} steps",
             "warm-up": self.warm_up != self.steps_per_call and f"the first output comes after {self.warm_up:,} steps",
             "delay": self.delay and f"{self.delay:,} steps",

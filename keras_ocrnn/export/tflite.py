@@ -11,7 +11,7 @@ from keras_ocrnn.export.check import Mismatch, Tolerances, check
 from keras_ocrnn.export.form import Form
 from keras_ocrnn.export.frozen.layers import Freezer
 from keras_ocrnn.export.frozen.target import Target
-from keras_ocrnn.export.lite import fences, integer, reshapes, runtime, weights
+from keras_ocrnn.export.lite import fences, for_micro, integer, reshapes, runtime, weights
 from keras_ocrnn.export.lite.flatbuffer import File
 from keras_ocrnn.export.report import ExportError, Report
 from keras_ocrnn.export.source import opened
@@ -105,7 +105,7 @@ def to_tflite(
         form = stream or Whole(source, freezer)
         converted = runtime.convert(form.trace())
         if stream:
-            converted = runtime.with_shapes_of_one_call(converted, stream.example())
+            converted = for_micro.respelled(converted, stream.example())
         content = _finished(converted, form, quantize)
         try:
             error, reset_after = check(form, runtime.both_ways(content), tolerances)

@@ -54,7 +54,7 @@ class _Builder:
 
     def per_step(self, x):
         return self.pick(
-            layers.Dense(x.shape[-1], "gelu"),
+            layers.Dense(x.shape[-1], "elu"),
             layers.BatchNormalization(),
             layers.Dropout(0.5),
             layers.TimeDistributed(layers.Dense(x.shape[-1])),

@@ -27,8 +27,10 @@ def noise(rng):
 
 def with_skip(recurrence):
     inputs = keras.Input((None, 3))
-    wide = layers.Dense(24)(inputs)
-    return keras.Model(inputs, layers.Dense(6)(layers.Add()([wide, recurrence(wide)])))
+    wide = layers.Conv1D(24, 2, padding="causal")(inputs)
+    return keras.Model(
+        inputs, layers.Dense(6)(layers.Add()([recurrence(layers.Dense(3)(wide)), layers.Activation("tanh")(wide)]))
+    )
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,14 @@ def test_a_summary_covers_the_last_window(summary, reduce, file):
     assert_close(found, np.stack([reduce(steps[:, max(t - 10, 0) : t], 1) for t in range(1, 59)], 1))
 
 
+def test_the_window_of_a_mean_holds_the_outputs_of_the_head_behind_it(file):
+    head = layers.Dropout(0.5), layers.Dense(2, "softmax", bias_initializer="random_normal")
+    stack = layers.Masking(), rnn(units=16, return_sequences=True), layers.GlobalAveragePooling1D(), *head
+    model, x = sequential(*stack, shape=(20, 3)), floats(2, 20)
+    assert (None, 19, 2) in ko.export.to_tflite(model, file, streaming=True).inputs.values()
+    assert_close(StreamingRunner(file).run(x)[:, -1], model(x))
+
+
 def test_flatten_answers_at_the_model_s_length_though_that_is_no_whole_number_of_hops(file):
     model = sequential(layers.Conv1D(4, 3), layers.MaxPooling1D(4), layers.Flatten(), layers.Dense(2), shape=(30, 3))
     report, x = ko.export.to_tflite(model, file, streaming=True), floats(2, 38)

@@ -54,7 +54,12 @@ def test_every_mode_equals_keras(seed, tmp_path, monkeypatch):
         report = ko.export.to_tflite(model, file, True, quantize, x, steps_per_call=steps_per_call, overwrite=True)
         assert_streams_as_keras(drawn, report, tolerance)
         hop = report.hop
-        if quantize == (None, "int8")[seed % 2] and find_spec("tflite_micro") and "RFFT2D" not in report.ops:
+        # Micro runs no MFCC of whole clips, nor the mask that `Concatenate` makes up for an input without one.
+        if (
+            quantize == (None, "int8")[seed % 2]
+            and find_spec("tflite_micro")
+            and not {"RFFT2D", "FILL"} & set(report.ops)
+        ):
             assert ko.export.to_c_header(file, tmp_path / "model.h").error < 0.02
 
     quantize = list(MODES)[seed % len(MODES)]

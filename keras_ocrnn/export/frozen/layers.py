@@ -51,15 +51,6 @@ def has_products(layer: keras.Operation) -> bool:
     return any(len(weight.shape) > 1 and id(weight) not in inner for weight in layer.weights)
 
 
-def _mask(layer: layers.Masking, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
-    """`Masking`'s mask, without the REDUCE_ANY that TFLite Micro lacks."""
-    return tf.reduce_max(tf.cast(inputs != layer.mask_value, tf.float32), -1) > 0
-
-
-def _masked(layer: layers.Masking, inputs: Tensor) -> Tensor:
-    return inputs * tf.expand_dims(tf.cast(_mask(layer, inputs), inputs.dtype), -1)
-
-
 def on_all_steps(
     layer: layers.TimeDistributed, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None
 ) -> Tensor:
@@ -131,8 +122,6 @@ class Freezer:
             return {"inner_loop": functools.partial(self._inner_loop, layer)}
         if isinstance(layer, layers.TimeDistributed):
             return {"call": functools.partial(on_all_steps, layer)}
-        if type(layer) is layers.Masking:
-            return {"compute_mask": functools.partial(_mask, layer), "call": functools.partial(_masked, layer)}
         if type(layer) is layers.Embedding and self.target.is_tflite:
             # Keras also takes negative ids, with operators that TFLite Micro lacks.
             return {"call": lambda inputs: self.target.fence(tf.gather(layer.embeddings, tf.cast(inputs, tf.int32)))}

@@ -69,6 +69,11 @@ class Graph:
         self.subgraph.operators.append(op)
         return outputs[0] if outputs else -1
 
+    def replace(self, op: Operator, name: str, inputs: list[int], version: int = 1) -> None:
+        """Makes `op` another operator, without options, that writes the same output."""
+        op.opcodeIndex, op.inputs = self.file.opcode(name, version), inputs
+        op.builtinOptions, op.builtinOptionsType = None, schema.BuiltinOptions.NONE
+
     def rewriting(self) -> Iterator[Operator]:
         """Yields each operator, and puts it back behind those that were added meanwhile."""
         operators, self.subgraph.operators = self.subgraph.operators, []

@@ -109,5 +109,5 @@ def measure(content: bytes, op_names: Collection[str], calibrate: Callable[[Runt
         raise ExportError(
             "A value inside the model is NaN or infinite on `representative_data`, so it has no integer range."
         )
-    by_tensor = {number: dict(zip(watched[number], found, strict=True)) for number, found in peaks.items()}
+    by_tensor = {number: dict(zip(watched[number], found.tolist(), strict=True)) for number, found in peaks.items()}
     return Measurements([by_tensor.get(number, {}) for number in range(len(file.graphs))], moments)

@@ -36,8 +36,7 @@ def simplify(graph: Graph, copies: Collection[Operator]) -> None:
                 continue
             if alike := [index for index in earlier if _shape(graph, index) == shape]:
                 same_as[op.outputs[0]] = alike[0]
-            op.inputs = [earlier[0], graph.add_tensor(np.int32, value=shape)]
-            op.opcodeIndex, op.builtinOptions, op.builtinOptionsType = graph.file.opcode("RESHAPE"), None, 0
+            graph.replace(op, "RESHAPE", [earlier[0], graph.add_tensor(np.int32, value=shape)])
 
     # An output keeps a tensor of its own if it would else share one with an input or another output.
     outputs = graph.subgraph.outputs

@@ -52,16 +52,11 @@ def _caller(interpreter: Interpreter) -> Runtime:
     return _failures_explained()(lambda inputs: signature(**inputs))
 
 
-def with_shapes_of_one_call(content: bytes, inputs: Arrays) -> bytes:
-    """TFLite Micro takes shapes as written, and the converter writes 1 for any size that grows with the batch."""
+def shapes_after(content: bytes, inputs: Arrays) -> dict[int, list[int]]:
+    """That of each tensor of the main graph, after a call."""
     interpreter = _interpreter(content, delegate=False)
     _caller(interpreter)(inputs)
-    file = File(content)
-    for detail in interpreter.get_tensor_details():
-        tensor = file.graphs[0][detail["index"]] if detail["index"] < len(file.graphs[0].subgraph.tensors) else None
-        if tensor and -1 in (tensor.shapeSignature or ()) and len(detail["shape"]) == len(tensor.shape):
-            tensor.shape = detail["shape"].tolist()
-    return file.pack()
+    return {detail["index"]: detail["shape"].tolist() for detail in interpreter.get_tensor_details()}
 
 
 def open_file(content: bytes, delegate: bool = False) -> Runtime:

@@ -76,8 +76,8 @@ def _look_up_in_eight_bits(graph: Graph, op: Operator) -> None:
         step = max(np.abs(table).max(), 1e-12) / 127
         inputs = [graph.add_tensor(np.int8, value=np.round(table / step), scale=step), op.inputs[1]]
         rows = graph.add_tensor(np.int8, like=op.outputs[0], scale=step)
-        op.inputs = [graph.add_op("GATHER", inputs, [rows], op.builtinOptions, version=2)]
-        op.opcodeIndex, op.builtinOptions, op.builtinOptionsType = graph.file.opcode("DEQUANTIZE", 2), None, 0
+        graph.add_op("GATHER", inputs, [rows], op.builtinOptions, version=2)
+        graph.replace(op, "DEQUANTIZE", [rows], version=2)
 
 
 def quantize(file: File, learned: set[Operator], mode: str) -> None:

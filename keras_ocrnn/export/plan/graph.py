@@ -25,7 +25,9 @@ class Wire:
 
     @classmethod
     def like(cls, tensor: keras.KerasTensor) -> Self:
-        return cls(tuple(tensor.shape), keras.backend.standardize_dtype(tensor.dtype))
+        dtype = keras.backend.standardize_dtype(tensor.dtype)
+        # The graph of a mixed-precision model remembers 16 bits, and its copy computes in 32.
+        return cls(tuple(tensor.shape), "float32" if dtype in ("float16", "bfloat16") else dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +88,7 @@ class StackMean(keras.Layer):
     """The mean over time with which a `RotationStack` ends."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(name=name, dtype="float32")
+        super().__init__(name=name, dtype="float32", autocast=False)
         self.supports_masking = True
 
     def call(self, x: Tensor, mask: Tensor | None = None) -> Tensor:

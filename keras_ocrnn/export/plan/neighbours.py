@@ -1,7 +1,6 @@
 """The rules for layers that read neighbouring steps: convolutions, pooling, padding and reshapes."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 
@@ -19,7 +18,8 @@ from keras_ocrnn.native.tensor import Tensor
 
 
 def _unpadded(layer: layers.Layer) -> Callable[[Tensor], Tensor]:
-    return functools.partial(type(layer).call, copy_of(layer, padding="valid"))
+    valid = copy_of(layer, padding="valid")
+    return lambda steps: type(layer).call(valid, tf.cast(steps, layer.compute_dtype))
 
 
 @built_in(layers.Conv1D, layers.SeparableConv1D, layers.DepthwiseConv1D)

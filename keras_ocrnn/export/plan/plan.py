@@ -14,6 +14,7 @@ from keras_ocrnn.export.frozen.loops import tensorflow_loop, tflite_loop
 
 # Importing these modules registers their rules.
 from keras_ocrnn.export.plan import cepstra, neighbours, recurrences, summaries, unknown  # noqa: F401
+from keras_ocrnn.export.plan.folding import with_heads_before_means
 from keras_ocrnn.export.plan.graph import Arguments, Call, Graph, Signal, Wire
 from keras_ocrnn.export.plan.rules import Request, rule_for
 from keras_ocrnn.export.plan.steps import Site, Step
@@ -69,7 +70,8 @@ class Plan:
         graph, outputs = Graph(_is_block), source.sample_outputs
         results = [Wire((None, *output.shape[1:]), output.dtype.name) for output in outputs.values()]
         results = graph.add(source.model, Arguments((source.structured(self.inputs),), {}), results)
-        self._calls, self.outputs = graph.calls, dict(zip(outputs, results, strict=True))
+        self._calls = with_heads_before_means(graph.calls, results)
+        self.outputs = dict(zip(outputs, results, strict=True))
 
         fixed_length = source.specs[data.timed[0]].shape[1] if data.timed else None
         self.window = window or fixed_length or (None if data.is_random else data.length)

@@ -1,0 +1,50 @@
+"""Spells a streaming file so that TFLite Micro can run it too."""
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from keras_ocrnn.export.lite import runtime
+from keras_ocrnn.export.lite.flatbuffer import File, Graph, Operator
+from keras_ocrnn.export.report import Arrays
+
+_MOST_CONCATENATED = 10
+
+
+def _write_true_shapes(graph: Graph, shapes: dict[int, list[int]]) -> None:
+    """It takes shapes as written, and the converter writes 1 for any size that grows with the batch."""
+    for index, tensor in enumerate(graph.subgraph.tensors):
+        if -1 in (tensor.shapeSignature or ()) and len(shapes.get(index, ())) == len(tensor.shape):
+            tensor.shape = shapes[index]
+
+
+def _any_as_maximum(graph: Graph, op: Operator) -> None:
+    """Keras's masks use REDUCE_ANY, which it lacks. `op` becomes the last of three others."""
+    (flags, axes), result = op.inputs, op.outputs[0]
+    numbers = graph.add_op("CAST", [flags], [graph.add_tensor(np.float32, like=flags)])
+    largest = graph.add_op("REDUCE_MAX", [numbers, axes], [graph.add_tensor(np.float32, result)], op.builtinOptions)
+    graph.replace(op, "GREATER", [largest, graph.add_tensor(np.float32, value=0)])
+
+
+def _concatenate_in_groups(graph: Graph, op: Operator) -> None:
+    axis = op.builtinOptions.axis
+    while len(op.inputs) > _MOST_CONCATENATED:
+        group, joined = op.inputs[:_MOST_CONCATENATED], graph.add_tensor(np.float32, like=op.outputs[0])
+        tensor, size = graph[joined], sum(graph[index].shape[axis] for index in group)
+        tensor.type, tensor.shape = graph[group[0]].type, list(tensor.shape)
+        tensor.shapeSignature = list(tensor.shapeSignature or tensor.shape)
+        tensor.shape[axis] = tensor.shapeSignature[axis] = size
+        options = schema.ConcatenationOptionsT(axis)
+        op.inputs = [graph.add_op("CONCATENATION", group, [joined], options), *op.inputs[_MOST_CONCATENATED:]]
+
+
+def respelled(content: bytes, inputs: Arrays) -> bytes:
+    """Of the converter's float file. `inputs` are those of the smallest call."""
+    file = File(content)
+    main = file.graphs[0]
+    _write_true_shapes(main, runtime.shapes_after(content, inputs))
+    for op in main.rewriting():
+        if file.name(op) == "REDUCE_ANY":
+            _any_as_maximum(main, op)
+        elif file.name(op) == "CONCATENATION":
+            _concatenate_in_groups(main, op)
+    return file.pack()
