@@ -15,20 +15,20 @@ import keras_ocrnn as ko
 RECIPE = series_best.Recipe(epochs=20, shift=12, stretch=0.15, stack={"units": 44})
 
 
-def step_by_step(model):
-    """The same weights with logits at every step. Their mean over a window is what `model` gives for it."""
-    stack = ko.RotationStack(**RECIPE.stack, return_sequences=True)
-    twin = keras.Sequential([keras.Input(model.input_shape[1:]), stack, keras.layers.Dense(model.output_shape[-1])])
-    twin.set_weights(model.get_weights())
-    return twin
-
-
 def window_logits(report, task):
     """From a whole-sequence file, or from a streaming one that runs through all recordings without a reset."""
     if "state_0" not in report.inputs:
         return Interpreter(model_path=str(report.path)).get_signature_runner()(input=task.scored.x)["output"]
     logits = ko.export.StreamingRunner(report.path).run(task.stream.x[None])[0]
-    return logits[task.stream.window_ends[:, None] - np.arange(series_data.MOTION_WINDOW)].mean(1)
+    return logits[task.stream.window_ends]
+
+
+def write_tflite_files(model, folder, task):
+    """And prints each one's size and accuracy."""
+    for name, streaming, quantize in ("model", False, None), ("step", True, None), ("step_int8", True, "int8"):
+        report = ko.export.to_tflite(model, folder / f"{name}.tflite", streaming, quantize, task.train.x)
+        accuracy = series.score(window_logits(report, task), task.scored.y)
+        print_row(report.path.name, f"{report.size:,}", f"{accuracy:.1f}")
 
 
 def publish(trained, folder, task):
@@ -36,16 +36,8 @@ def publish(trained, folder, task):
     folder.mkdir(parents=True)
     model = keras.Sequential([keras.Input(trained.input_shape[1:]), *trained.layers], name="activity")
     model.save(folder / "model.keras")
-    # The loudest windows set the integer ranges, and a mixture of all kinds checks the files.
-    loudest = np.argsort(np.abs(task.train.x).max((1, 2)))[-32:]
-    calibration = np.concatenate([task.train.x[loudest], np.random.default_rng(0).permutation(task.train.x)[:224]])
-    ko.export.to_saved_model(model, folder / "serving", representative_data=calibration)
-    for name, streaming, quantize in ("model", False, None), ("step", True, None), ("step_int8", True, "int8"):
-        source = step_by_step(model) if streaming else model
-        report = ko.export.to_tflite(source, folder / f"{name}.tflite", streaming, quantize, calibration)
-        print_row(
-            report.path.name, f"{report.size:,}", f"{series.score(window_logits(report, task), task.scored.y):.1f}"
-        )
+    ko.export.to_saved_model(model, folder / "serving", representative_data=task.train.x)
+    write_tflite_files(model, folder, task)
     record_output(model, folder, np.random.default_rng(0).normal(0, 0.5, (4, 128, 6)).astype("float32"))
 
 

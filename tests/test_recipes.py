@@ -213,8 +213,7 @@ def test_every_stored_file_gives_its_recorded_output(path):
         loaded = tf.saved_model.load(path / "1")
         found = loaded.signatures["serving_default"](**inputs)
     elif path.stem.startswith("step"):
-        steps = ko.export.StreamingRunner(path).run(inputs["input"])
-        found = steps.mean(1) if path.parent.name == "activity" else steps[:, -1]
+        found = ko.export.StreamingRunner(path).run(inputs["input"])[:, -1]
     else:
         found = Interpreter(model_path=str(path)).get_signature_runner()(**inputs)
     assert_close(found, expected, 0.1 if path.stem.endswith(("int8", "dynamic")) else 2e-4)

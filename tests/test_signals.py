@@ -26,6 +26,25 @@ def test_mfcc_equals_librosa_on_each_clip_of_a_padded_batch(rate, count, length,
         assert_close(found[mask > 0], expected, 1e-4)
 
 
+def test_a_causal_frame_equals_librosa_s_on_its_own_samples(path, rng):
+    x = (rng.normal(size=1050) * np.repeat([1e-5, 0, 1], 350)).astype("float32")
+    layer = ko.MFCC(8000, 13, 256, 80, 23, causal=True)
+    y = np.r_[np.zeros(256 - 80), scipy.signal.lfilter([1, -0.97], 1, x)]
+    options = {"sr": 8000, "n_mfcc": 13, "n_fft": 256, "n_mels": 23, "window": "hamming", "htk": True, "center": False}
+    expected = [librosa.feature.mfcc(y=y[start : start + 256], **options)[:, 0] for start in range(0, 13 * 80, 80)]
+    assert_close(layer(x[None])[0], np.array(expected), 1e-4)
+    assert np.flatnonzero(array(layer.compute_mask(x[None]))[0] == 0).tolist() == [7]
+    assert ko.MFCC.from_config(layer.get_config()).causal
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(ko.MFCC, {"normalize": True}), (ko.MFCC, {"hop": 999}), (ko.VoiceFeatures, {})]
+)
+def test_what_cannot_be_causal_is_refused(kind, options):
+    with pytest.raises(ValueError, match="causal"):
+        kind(8000, causal=True, **options)
+
+
 @pytest.mark.parametrize("kind", [ko.MFCC, ko.VoiceFeatures])
 def test_padding_silence_and_reload(kind, path, tmp_path, rng):
     masking = [keras.layers.Masking()] * (kind is ko.VoiceFeatures)

@@ -111,6 +111,12 @@ def test_rotations_give_the_outputs_they_gave_and_resume(path):
         assert_close(model(X), outputs["trained"], 1e-2)
 
 
+def test_mfcc_layers_give_the_frames_they_gave(path):
+    with np.load(FORMAT_1 / "mfcc.npz") as arrays:
+        found = keras.saving.load_model(FORMAT_1 / "mfcc.keras")(arrays["input"])
+        assert_close(found, [arrays["normalized"], arrays["raw"]], 1e-4)
+
+
 @pytest.mark.tensorflow
 def test_a_sleep_folder_gives_the_stages_it_gave():
     stager = ko.applications.sleep.Stager.load(FORMAT_1 / "sleep")

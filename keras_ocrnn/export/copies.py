@@ -8,8 +8,10 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import operator
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import cast
 
 import keras
 import tensorflow as tf
@@ -24,41 +26,81 @@ def _refuse_to_build(name: str, *_: object, **__: object) -> None:
     raise ExportError(f"Layer '{name}' has no weights yet. Train the model, or call it once, before the export.")
 
 
-class _Copier:
-    def __init__(self) -> None:
-        self._twins: dict[int, keras.Layer] = {}
+def _holds_a_layer(parts: Iterable[object]) -> bool:
+    return any(isinstance(leaf, keras.Layer) for leaf in keras.tree.flatten(list(parts)))
 
-    def layer(self, layer: keras.Layer) -> keras.Layer:
-        if id(layer) in self._twins:
-            return self._twins[id(layer)]
-        twin = self._twins[id(layer)] = object.__new__(type(layer))
-        own = vars(twin)
-        own.update({name: self._value(value) for name, value in dict(vars(layer)).items()})
-        own["build"] = functools.partial(_refuse_to_build, layer.name)  # The layer's own would build the original.
-        # Keras does not publish a functional model's graph. tests/export/test_untouched.py guards its use here.
-        for nodes in own.get("_nodes_by_depth", {}).values():
-            nodes[:] = map(copy.copy, nodes)
-            for node in nodes:
-                node.operation = self._value(node.operation)
+
+def _is_the_user_s(value: object) -> bool:
+    """Whether it is a plain object of a class from outside the libraries, whose own helpers must stay shared."""
+    package = type(value).__module__.partition(".")[0]
+    return hasattr(value, "__dict__") and package not in ("builtins", "keras", "keras_ocrnn", "tensorflow")
+
+
+class _Copier:
+    """Copies layers, and whatever else leads from one layer to another: containers, functions and helper objects."""
+
+    def __init__(self) -> None:
+        self._twins: dict[int, object] = {}
+
+    def _filled(self, twin: object, original: object) -> object:
+        self._twins[id(original)] = twin
+        vars(twin).update({name: self.copy(value) for name, value in dict(vars(original)).items()})
         return twin
 
-    def _value(self, value: object) -> object:
+    def _layer(self, layer: keras.Layer) -> keras.Layer:
+        twin = self._filled(object.__new__(type(layer)), layer)  # `copy.copy` would save and load it.
+        vars(twin)["build"] = functools.partial(_refuse_to_build, layer.name)  # Keras's would build the original.
+        # Keras does not publish a functional model's graph. tests/export/test_untouched.py guards its use here.
+        for nodes in vars(twin).get("_nodes_by_depth", {}).values():
+            nodes[:] = map(copy.copy, nodes)
+            for node in nodes:
+                node.operation = self.copy(node.operation)
+        return twin
+
+    def _function(self, function: types.FunctionType) -> types.FunctionType:
+        def cell(old: types.CellType) -> types.CellType:
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                if _holds_a_layer([old.cell_contents]):
+                    return types.CellType(self.copy(old.cell_contents))
+            return old
+
+        cells = tuple(map(cell, function.__closure__ or ()))
+        if all(map(operator.is_, cells, function.__closure__ or ())):
+            return function
+        twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin
+
+    def copy(self, value: object) -> object:
+        if id(value) in self._twins:
+            return self._twins[id(value)]
         if isinstance(value, keras.Layer):
-            return self.layer(value)
+            return self._layer(value)
         if isinstance(value, types.MethodType):
-            return types.MethodType(value.__func__, self._value(value.__self__))
+            return types.MethodType(value.__func__, self.copy(value.__self__))
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, functools.partial):
+            keywords = {name: self.copy(item) for name, item in value.keywords.items()}
+            return functools.partial(
+                cast(Callable[..., object], self.copy(value.func)), *map(self.copy, value.args), **keywords
+            )
         if isinstance(value, dict):
-            return {key: self._value(item) for key, item in list(value.items())}
+            return {key: self.copy(item) for key, item in list(value.items())}
         if isinstance(value, list):
-            return [self._value(item) for item in value]
-        if isinstance(value, tuple) and any(isinstance(item, keras.Layer) for item in keras.tree.flatten(value)):
-            return keras.tree.map_structure(self._value, value)
-        return set(value) if isinstance(value, set) else value
+            return [self.copy(item) for item in value]
+        if isinstance(value, set):
+            return set(value)
+        if isinstance(value, tuple) and _holds_a_layer(value):
+            return keras.tree.map_structure(self.copy, value)
+        if _is_the_user_s(value) and _holds_a_layer(vars(value).values()):
+            return self._filled(copy.copy(value), value)
+        return value
 
 
 def copy_of(layer: keras.Layer, **changes: object) -> keras.Layer:
     """A copy of `layer` and of every layer in it. `changes` are attributes of the outermost."""
-    twin = _Copier().layer(layer)
+    twin = _Copier().copy(layer)
     vars(twin).update(changes)
     return twin
 

@@ -160,6 +160,10 @@ class Source:
 def opened(model: keras.Model, input_signature: object, data: object) -> Iterator[Source]:
     """The model's `Source`, for a block that computes on the CPU: a GPU may round products to TF32."""
     with tf.device("/CPU:0"):
-        source = Source(model, input_signature, data)
-        with source.constants():
-            yield source
+        try:
+            source = Source(model, input_signature, data)
+            with source.constants():
+                yield source
+        except tf.errors.InvalidArgumentError as error:  # A sequence may be too short, or a token id too large.
+            tried_on = "random input" if data is None else "all of `representative_data`"
+            raise ExportError(f"The model itself cannot run on {tried_on}: {error.message[:600]}") from error

@@ -158,6 +158,7 @@ def chaotic():
         ),
         (chaotic, {}, "The model magnifies rounding"),
         (chaotic, {"quantize": "float16", "representative_data": floats(4, 99)}, "The model magnifies rounding"),
+        (lambda: sequential(layers.Conv1D(2, 9)), {"representative_data": floats(2, 5)}, "model itself cannot run"),
         (lambda: sequential(rnn(), Counter()), {}, "keeps a state of its own"),
         (lambda: sequential(layers.Lambda(lambda x: ops.log(x - 9)), rnn()), {}, "Keras itself gives NaN"),
     ],

@@ -72,6 +72,15 @@ def test_the_window_of_a_mean_holds_the_outputs_of_the_head_behind_it(file):
     assert_close(StreamingRunner(file).run(x)[:, -1], model(x))
 
 
+@pytest.mark.parametrize("summary", [layers.GlobalAveragePooling2D, layers.GlobalMaxPooling2D])
+def test_a_network_on_spectrograms_has_time_as_its_height(summary, rng, file):
+    stack = layers.Conv2D(4, (5, 4), 2, "same"), layers.DepthwiseConv2D(3, padding="same"), layers.MaxPooling2D((1, 2))
+    body = sequential(*stack, layers.SeparableConv2D(3, 2), layers.AveragePooling2D(2), shape=(None, 19, 1))
+    model, x = sequential(body, summary(), shape=(None, 19, 1)), rng.normal(size=(2, 40, 19, 1)).astype("float32")
+    assert ko.export.to_tflite(model, file, True, representative_data=x).delay == 4
+    assert_close(StreamingRunner(file).run(x)[:, -1], summary()(body(x)[:, :-1]))
+
+
 def test_flatten_answers_at_the_model_s_length_though_that_is_no_whole_number_of_hops(file):
     model = sequential(layers.Conv1D(4, 3), layers.MaxPooling1D(4), layers.Flatten(), layers.Dense(2), shape=(30, 3))
     report, x = ko.export.to_tflite(model, file, streaming=True), floats(2, 38)

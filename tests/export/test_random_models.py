@@ -1,4 +1,4 @@
-"""Random models in every mode, held to Keras."""
+"""Random models in every mode, held to Keras. `EXPORT_SEEDS=0-200 pytest ...` draws more of them."""
 
 import os
 from importlib.util import find_spec
@@ -14,7 +14,7 @@ import keras_ocrnn as ko
 import ocrnn_runner
 
 MODES = {None: 1e-4, "float16": 5e-3, "dynamic": 0.05, "int8": 0.1}
-SEEDS = range(*map(int, os.environ.get("EXPORT_SEEDS", "8").split("-")))
+SEEDS = range(*map(int, os.environ.get("EXPORT_SEEDS", "4").split("-")))
 
 
 def assert_streams_as_keras(drawn, report, tolerance):

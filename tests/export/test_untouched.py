@@ -1,10 +1,12 @@
 """An export leaves the user's model, and their disk, as it found them."""
 
 import errno
+import functools
 import subprocess
 import sys
 import threading
 import time
+import types
 
 import keras
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 import tensorflow as tf
 from helpers import SPELLINGS, array, assert_close, run_python
 from keras import layers
-from zoo import STREAMING, floats, rnn, sequential
+from zoo import STREAMING, floats, rnn, run_tflite, sequential
 
 import keras_ocrnn as ko
 from keras_ocrnn.export import ExportError, StreamingRunner
@@ -66,6 +68,26 @@ def test_another_thread_calls_the_model_meanwhile(name, tmp_path):
     assert set(seen) == {True}
     assert snapshot(model) == before
     assert_close(StreamingRunner(tmp_path / "step.tflite").run(x)[:, -1], expected)
+
+
+def test_layers_that_a_model_reaches_indirectly_are_copied_too(tmp_path):
+    class Roundabout(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.stack = [rnn(return_sequences=True) for _ in range(3)]
+            self.closure = lambda x: self.stack[0](x)
+            self.partial = functools.partial(self.stack[1], training=False)
+            self.helper = types.SimpleNamespace(layer=self.stack[2])
+
+        @tf.function
+        def call(self, x):
+            return self.helper.layer(self.partial(self.closure(x)))
+
+    model, x = Roundabout(), floats(2, 7)
+    expected, before = model(x), snapshot(model)
+    assert_close(run_tflite(ko.export.to_tflite(model, tmp_path / "whole.tflite"), x), expected)
+    assert_close(StreamingRunner(ko.export.to_tflite(model, tmp_path / "step.tflite", True).path).run(x), expected)
+    assert snapshot(model) == before
 
 
 def test_a_layer_that_was_never_called_is_not_built(tmp_path):
@@ -129,7 +151,7 @@ def test_sigterm_ends_the_process_and_leaves_no_litter(tmp_path):
     script = """
 import keras, numpy, keras_ocrnn as ko
 model = keras.Sequential([keras.Input((None, 3)), keras.layers.GRU(64)])
-ko.export.to_saved_model(model, "new/served", True, numpy.ones((4, 50_000, 3)))
+ko.export.to_saved_model(model, "new/served", True, numpy.ones((4, 2000, 3)))
 """
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not list(tmp_path.rglob("saved_model.pb")):

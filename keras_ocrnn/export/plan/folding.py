@@ -30,7 +30,7 @@ def _swapped(mean: Call, head: Call) -> list[Call]:
     finisher.build(pooled.shape)
     return [
         Call(product, Arguments((steps,), {}), [narrow]),
-        Call(copy_of(mean.layer), mean.arguments.filled([narrow, *mean.inputs[1:]]), [pooled]),
+        Call(mean.layer, mean.arguments.filled([narrow, *mean.inputs[1:]]), [pooled]),
         Call(finisher, Arguments((pooled,), {}), head.outputs),
     ]
 

@@ -89,7 +89,7 @@ class StackMean(keras.Layer):
 
     def __init__(self, name: str) -> None:
         super().__init__(name=name, dtype="float32", autocast=False)
-        self.supports_masking = True
+        self.supports_masking = self.built = True
 
     def call(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         return network.mean_over_time(zero_where_masked(x, mask), mask)
@@ -136,10 +136,11 @@ class Graph:
             return None
         inputs = [keras.KerasTensor(wire.shape, wire.dtype) for wire in wires]
         positional, named = arguments.filled(inputs)
-        parameters = inspect.signature(layer.call).parameters
+        call = getattr(layer.call, "python_function", layer.call)  # From under a `tf.function`.
+        parameters = inspect.signature(call).parameters
         named = {name: value for name, value in ({"training": False} | named).items() if name in parameters}
         try:
-            return keras.Function(inputs, keras.tree.flatten(layer.call(*positional, **named)))
+            return keras.Function(inputs, keras.tree.flatten(call(*positional, **named)))
         except Exception:  # The user's code may raise anything where it expects real tensors.
             return None
 

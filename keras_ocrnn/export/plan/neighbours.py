@@ -11,7 +11,7 @@ from keras_ocrnn.export.copies import copy_of
 from keras_ocrnn.export.frozen.layers import on_all_steps
 from keras_ocrnn.export.plan.graph import Signal
 from keras_ocrnn.export.plan.rules import Request, built_in
-from keras_ocrnn.export.plan.steps import PerStep, Site, Sliding, Step, Windowed
+from keras_ocrnn.export.plan.steps import PerStep, Site, Sliding, Step, Windowed, same_padding
 from keras_ocrnn.export.plan.tick import Tick, where
 from keras_ocrnn.export.plan.timing import Clock, Timing
 from keras_ocrnn.native.tensor import Tensor
@@ -23,13 +23,21 @@ def _unpadded(layer: layers.Layer) -> Callable[[Tensor], Tensor]:
 
 
 @built_in(layers.Conv1D, layers.SeparableConv1D, layers.DepthwiseConv1D)
+@built_in(layers.Conv2D, layers.SeparableConv2D, layers.DepthwiseConv2D)
 def _convolution(request: Request) -> Step | None:
-    layer = request.layer
+    """In 2D, as on a spectrogram, time is the height."""
+    layer, valid = request.layer, _unpadded(request.layer)
     if layer.data_format != "channels_last":
         return None
-    span = (layer.kernel_size[0] - 1) * layer.dilation_rate[0] + 1
+    span, *across = ((size - 1) * rate + 1 for size, rate in zip(layer.kernel_size, layer.dilation_rate, strict=True))
+    if across and span == layer.strides[0] == 1:
+        return PerStep()
+
+    def padded_across(steps: Tensor) -> Tensor:
+        return valid(tf.pad(steps, [(0, 0), (0, 0), same_padding(steps.shape[2], across[0], layer.strides[1]), (0, 0)]))
+
     padding = {"valid": (0, 0), "causal": (span - 1, 0)}.get(layer.padding, layer.padding)
-    return Sliding(_unpadded(layer), span, layer.strides[0], padding)
+    return Sliding(padded_across if across and padding == "same" else valid, span, layer.strides[0], padding)
 
 
 class _Pooling(Sliding):
@@ -67,6 +75,14 @@ def _pooling(request: Request) -> Step | None:
         return None
     kind = _MaxPooling if isinstance(layer, layers.MaxPooling1D) else _AveragePooling
     return kind(_unpadded(layer), layer.pool_size[0], layer.strides[0], (0, 0) if layer.padding == "valid" else "same")
+
+
+@built_in(layers.MaxPooling2D, layers.AveragePooling2D)
+def _pooling_in_2d(request: Request) -> Step | None:
+    layer = request.layer
+    if layer.data_format != "channels_last" or layer.padding != "valid":
+        return None
+    return Sliding(_unpadded(layer), layer.pool_size[0], layer.strides[0])
 
 
 @dataclasses.dataclass

@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_ocrnn.export.plan.graph import Call, Signal
@@ -78,6 +79,12 @@ class PerStep(Step):
         return site.call.invoke(self.function or site.frozen, inputs)
 
 
+def same_padding(length: int, span: int, stride: int) -> tuple[int, int]:
+    """Before and after an axis of this length, by Keras's rule."""
+    total = max(span - (length % stride or stride), 0)
+    return total // 2, total - total // 2
+
+
 @dataclasses.dataclass
 class Sliding(Step):
     """A layer whose every output comes from a few neighbouring steps, as a convolution's does.
@@ -98,11 +105,16 @@ class Sliding(Step):
     yields: int = 1
     reads_padding = True
 
+    def __post_init__(self) -> None:
+        sizes = self.span, self.stride, self.yields
+        if min(sizes) < 1 or (self.padding != "same" and np.shape(self.padding) != (2,)):
+            raise ExportError(
+                'Expected a positive `span`, `stride` and `yields`, and two numbers or "same" as `padding`. '
+                f"Received: span, stride, yields={sizes}, padding={self.padding!r}"
+            )
+
     def _padding(self, length: int) -> tuple[int, int]:
-        if not isinstance(self.padding, str):
-            return self.padding
-        total = max(self.span - (length % self.stride or self.stride), 0)
-        return total // 2, total - total // 2
+        return same_padding(length, self.span, self.stride) if isinstance(self.padding, str) else self.padding
 
     def _length(self, length: int) -> int:
         return ((length + sum(self._padding(length)) - self.span) // self.stride + 1) * self.yields

@@ -21,6 +21,8 @@ class _Reduction(Windowed):
 
     def advance(self, site: Site, tick: Tick, inputs: list[Signal]) -> list[Signal]:
         reduced = self.reduce(tick, site.sequence(inputs), earlier=self._size(site, tick.clock) - tick.count)
+        if isinstance(site.frozen, layers.GlobalAveragePooling2D | layers.GlobalMaxPooling2D):
+            return site.call.invoke(site.frozen, [Signal(tf.expand_dims(reduced, 1))])  # It reduces the width too.
         keeps_time_axis = len(site.call.outputs[0].shape) == len(site.call.inputs[0].shape)
         return [Signal(tf.expand_dims(reduced, 1) if keeps_time_axis else reduced)]
 
@@ -62,7 +64,8 @@ class Last(_Reduction):
 
 
 @built_in(layers.GlobalAveragePooling1D, layers.GlobalMaxPooling1D, StackMean)
+@built_in(layers.GlobalAveragePooling2D, layers.GlobalMaxPooling2D)
 def _global_pooling(request: Request) -> Step | None:
     if getattr(request.layer, "data_format", None) == "channels_first":
         return None
-    return Max() if isinstance(request.layer, layers.GlobalMaxPooling1D) else Mean()
+    return Max() if isinstance(request.layer, layers.GlobalMaxPooling1D | layers.GlobalMaxPooling2D) else Mean()
