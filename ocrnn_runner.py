@@ -92,20 +92,27 @@ class Feeder:
     def feed(self, arrays: _Arrays, timed: list[str]) -> dict[str, list[np.ndarray]]:
         """Takes inputs of which the `timed` ones have a time axis. Returns each output's new steps."""
         size = self.layout.steps_per_call
-        if not self.state:
-            rows = len(arrays[timed[0]])
-            self.state = {name: np.zeros((rows, *port.shape), port.dtype) for name, port in self._states.items()}
         if size > 1:
             arrays = arrays | self._behind_waiting_steps(arrays)
         new: dict[str, list[np.ndarray]] = {name: [] for name in self.layout.outputs}
         for start in range(0, arrays[timed[0]].shape[1] - size + 1, size):
             steps = slice(start, start + size) if size > 1 else start
-            results = self._call(arrays | {name: arrays[name][:, steps] for name in timed} | self.state)
-            self.state = {name: results[f"next_{name}"] for name in self._states}
-            for name, (rows, empty) in self.layout.outputs.items():
-                found = list(np.swapaxes(results[name], 0, 1)) if rows > 1 else [results[name]]
-                new[name] += found[max(empty - self._calls * rows, 0) :]
-            self._calls += 1
+            for name, found in self._advance(arrays | {name: arrays[name][:, steps] for name in timed}).items():
+                new[name] += found
+        return new
+
+    def _advance(self, inputs: _Arrays) -> dict[str, list[np.ndarray]]:
+        """One call. Returns those steps of each output that mean something."""
+        if not self.state:
+            rows = len(inputs[self.layout.timed[0]])
+            self.state = {name: np.zeros((rows, *port.shape), port.dtype) for name, port in self._states.items()}
+        results, new = self._call(inputs | self.state), {}
+        self.state = {name: results[f"next_{name}"] for name in self._states}
+        for name, (rows, empty) in self.layout.outputs.items():
+            new[name] = list(np.swapaxes(results[name], 0, 1)) if rows > 1 else [results[name]]
+            if empty > self._calls * rows:
+                del new[name][: empty - self._calls * rows]
+        self._calls += 1
         return new
 
     def _behind_waiting_steps(self, arrays: _Arrays) -> _Arrays:
@@ -166,14 +173,17 @@ class StreamingRunner(Feeder):
         `inputs` has no time axis, and need not have a batch axis. An output has a time axis only if the file
         computes several of its steps per call.
         """
-        arrays = self._by_name(inputs)
-        single = all(arrays[name].ndim <= len(port.shape) for name, port in self._inputs.items())
+        arrays, timed = self._by_name(inputs), self.layout.timed
+        single = arrays[timed[0]].ndim <= len(self._inputs[timed[0]].shape)
         if single:
             arrays = {name: array[None] for name, array in arrays.items()}
         self._check(arrays, timed=[])
-        timed = self.layout.timed
+        if self.layout.steps_per_call == 1:
+            new = self._advance(arrays)
+        else:
+            new = self.feed(arrays | {name: arrays[name][:, None] for name in timed}, timed)
         outputs: dict[str, np.ndarray | None] = {}
-        for name, steps in self.feed(arrays | {name: arrays[name][:, None] for name in timed}, timed).items():
+        for name, steps in new.items():
             if steps:
                 found = np.stack(steps, 1) if self.layout.outputs[name].rows > 1 else steps[0]
                 outputs[name] = found[0] if single else found
@@ -203,10 +213,10 @@ class StreamingRunner(Feeder):
 
     def _check(self, arrays: _Arrays, timed: list[str]) -> int:
         """Returns the size of the batch."""
-        rows = len(np.atleast_1d(next(iter((self.state or self._waiting or arrays).values()))))
+        rows = (next(iter((self.state or self._waiting or arrays).values())).shape or (1,))[0]
         for name, port in self._inputs.items():
             shape = arrays[name].shape
-            if (shape[:1] + shape[2:] if name in timed else shape) != (rows, *port.shape):
+            if shape[:1] != (rows,) or shape[1 + (name in timed) :] != port.shape:
                 raise ValueError(
                     f"Expected {'each' if timed else 'one'} time step of `{name}`, with shape {(rows, *port.shape)}; "
                     f"`reset()` allows a new batch size. Received shape: {shape}"

@@ -168,6 +168,7 @@ def test_voice_on_noise(recipe, tmp_path, rng):
     (tmp_path / "l.csv").write_text("\n".join(lines))
     assert recipe("voice", tmp_path / "l.csv", "--cells", "scoRNN")[-2:] == ["frames pooled, split 4:1", "by speaker"]
     assert recipe("spoken_digits", tmp_path, "--cells", "LSTM")[3::3] == ["LSTM", "220-[64-1024]-10"]
+    assert recipe("digit_exports", tmp_path)[2:] == ["causal `MFCC`, `RotationStack(32)`, streaming"]
 
 
 @pytest.mark.parametrize("task", ["permuted", "pixel"])

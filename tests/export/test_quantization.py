@@ -102,7 +102,7 @@ def test_shaped_rounding_beats_nearest_rounding_on_a_dense_matrix(rng):
 
 def test_rounding_for_the_inputs_beats_nearest_rounding_beside_a_loud_channel(rng):
     known, unseen = rng.normal(size=(2, 2000, 12)) + 100 * np.eye(12)[0] + 20 * np.eye(12)[1:4].sum(0)
-    levels, moments = rng.uniform(-120, 120, (30, 12)), Moments(np.zeros((12, 12)))
+    levels, moments = rng.uniform(-120, 120, (30, 12)), Moments(12)
     moments.add(known)
     shaped = weights.rounded_for(levels, moments)
     assert np.array_equal(shaped, np.round(shaped))

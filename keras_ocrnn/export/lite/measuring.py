@@ -1,6 +1,5 @@
 """Runs a float file on data, and records what its integer form needs to know of the values inside."""
 
-import dataclasses
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -16,18 +15,29 @@ _WIDEST_INPUT = 1024  # The moments of an input take the square of its width.
 _ROWS_PER_CALL = 4096
 
 
-@dataclasses.dataclass
 class Moments:
-    """Of the rows x that one matrix multiplies: the sum of xᵀx, and how many they were."""
+    """Of the rows x that one matrix multiplies.
 
-    products: np.ndarray
-    rows: int = 0
+    Attributes:
+        rows: How many they were.
+    """
+
+    def __init__(self, width: int) -> None:
+        self._products, self.rows = np.zeros((width, width)), 0
+        self._waiting = [np.zeros((0, width))]  # One product of many calls' rows is far faster than one for each.
 
     def add(self, values: np.ndarray) -> None:
-        rows = values.reshape(-1, len(self.products))
-        rows = rows[:: (len(rows) // _ROWS_PER_CALL) | 1].astype(float)
-        self.products += rows.T @ rows
-        self.rows += len(rows)
+        rows = values.reshape(-1, len(self._products))
+        self._waiting.append(rows[:: (len(rows) // _ROWS_PER_CALL) | 1])
+        self.rows += len(self._waiting[-1])
+        if len(self._waiting) * len(self._waiting[-1]) >= _ROWS_PER_CALL:
+            self.products()
+
+    def products(self) -> np.ndarray:
+        """The sum of xᵀx."""
+        rows, self._waiting = np.concatenate(self._waiting), self._waiting[:1]
+        self._products += rows.T @ rows
+        return self._products
 
 
 class Measurements(NamedTuple):
@@ -90,7 +100,7 @@ def measure(content: bytes, op_names: Collection[str], calibrate: Callable[[Runt
         matrix = main.value(op.inputs[1])
         if matrix is not None and (width := matrix.shape[1]) <= _WIDEST_INPUT:
             name = f"rows/{len(by_output)}"
-            by_output[name] = moments.setdefault(matrix.tobytes(), Moments(np.zeros((width, width))))
+            by_output[name] = moments.setdefault(matrix.tobytes(), Moments(width))
             _add_output(file, name, _emit(main, "RESHAPE", op.inputs[0], main.add_tensor(np.int32, value=[-1])))
     for number, tensors in watched.items():
         _add_output(file, f"peaks/{number}", _record_peaks(file, number, tensors))
@@ -105,7 +115,7 @@ def measure(content: bytes, op_names: Collection[str], calibrate: Callable[[Runt
         return outputs
 
     calibrate(recording)
-    if not all(np.isfinite(found).all() for found in (*peaks.values(), *(m.products for m in moments.values()))):
+    if not all(np.isfinite(found).all() for found in (*peaks.values(), *(m.products() for m in moments.values()))):
         raise ExportError(
             "A value inside the model is NaN or infinite on `representative_data`, so it has no integer range."
         )

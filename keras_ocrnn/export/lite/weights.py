@@ -22,11 +22,12 @@ def rounded_for(levels: np.ndarray, moments: Moments) -> np.ndarray:
     as far as their inputs are correlated (Frantar et al., GPTQ, 2022). With nearest rounding, one input that is
     large or has an offset, such as a first cepstral coefficient, can drown the others.
     """
-    power = np.diag(moments.products)
+    found = moments.products()
+    power = np.diag(found)
     order, width = np.argsort(-power, kind="stable"), len(power)
     # Few rows show chance correlations, which are shrunk towards none.
     trust = 1 - np.clip(width / max(moments.rows, 1), _LEAST_SHRINKAGE, 1)
-    products = trust * moments.products + np.diag((1 - trust) * power + 1e-10 * power.max() + 1e-30)
+    products = trust * found + np.diag((1 - trust) * power + 1e-10 * power.max() + 1e-30)
     shares = np.linalg.cholesky(np.linalg.inv(products[np.ix_(order, order)]), upper=True)
     rest = levels[:, order].T.astype(float, order="C")
     for i in range(width):
