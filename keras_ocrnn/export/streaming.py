@@ -11,7 +11,7 @@ from keras_ocrnn.export.frozen.layers import Freezer
 from keras_ocrnn.export.plan.plan import Plan
 from keras_ocrnn.export.plan.tick import Ledger
 from keras_ocrnn.export.plan.timing import Clock, Timing
-from keras_ocrnn.export.report import Arrays, ExportError, Tensors, relative_error
+from keras_ocrnn.export.report import Arrays, ExportError, Tensors
 from keras_ocrnn.export.source import Source
 from ocrnn_runner import Feeder, Layout, Output, Port
 
@@ -45,13 +45,10 @@ class Stream(Form):
         self.source, timed = source, source.data.timed
         if not timed:
             raise ExportError("This model's input has no time axis to stream. Export with `streaming=False`.")
-        freezer.frozen(source.model)
+        freezer.frozen(source.model)  # All at once, so that every step and signature shares the constants.
         plan = self.plan = Plan(source, freezer, window and int(window), steps_per_call and int(steps_per_call))
         self.steps_per_call = plan.steps
-        self.caveats = [
-            *dict.fromkeys(n.step.caveat for n in plan.nodes if n.step and n.step.caveat),
-            *freezer.caveats(),
-        ]
+        self.caveats = sorted({node.step.caveat for node in plan.nodes if node.step} - {""}) + freezer.caveats()
         outputs = {name: _output_for(plan.output_timing(name), plan.steps) for name in plan.outputs}
         self.layout = Layout(timed, outputs, plan.steps, plan.lead, plan.delay())
         self.warm_up = (self.layout.warm_up_calls() + 1) * plan.steps - plan.lead
@@ -66,17 +63,6 @@ class Stream(Form):
         self.trace()
         self._keys = {f"state_{i}": key for i, key in enumerate(self._ledger.states)}
         self.states = {name: self._ledger.states[key] for name, key in self._keys.items()}
-        self._check_plan_is_the_model()
-
-    def _check_plan_is_the_model(self) -> None:
-        found = self.plan.reference(self.source.sample, time=None)
-        for name, expected in self.source.sample_outputs.items():
-            if relative_error(np.asarray(found[name].values), expected) > 1e-4:
-                raise ExportError(
-                    f"The model's layers, called one by one, give another `{name}` than the model does. A nested "
-                    "model or block is called with `training=True` or a mask of its own, or changes the mask. "
-                    "Make its layers part of the outer model, or export with `streaming=False`."
-                )
 
     def compute(self, inputs: Tensors) -> Tensors:
         plan, timed = self.plan, self.layout.timed
@@ -120,8 +106,8 @@ class Stream(Form):
 
     def expected(self, batch: Arrays) -> Arrays:
         time, outputs = batch[self.layout.timed[0]].shape[1] + self.layout.lead, {}
-        for name, signal in self.plan.reference(batch, time).items():
-            timing, values = self.plan.output_timing(name), np.asarray(signal.values)
+        for name, output in self.plan.reference(batch, time).items():
+            timing, values = self.plan.output_timing(name), np.asarray(output)
             outputs[name] = values[:, : timing.arrived(time)] if isinstance(timing, Clock) else values
         return outputs
 

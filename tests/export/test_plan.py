@@ -188,6 +188,18 @@ def test_a_rule_must_be_for_a_layer_and_give_a_step(file):
         ko.export.to_tflite(sequential(kind()), file, streaming=True)
 
 
+def test_an_unknown_layer_is_judged_with_the_mask_that_it_gets(file):
+    class CountsLiveSteps(layers.Layer):
+        def call(self, x, mask=None):
+            return x if mask is None else x / ops.cumsum(ops.cast(mask, x.dtype) + 1, 1)[..., None]
+
+    with pytest.raises(ExportError, match="its operation Cumsum"):
+        ko.export.to_tflite(sequential(layers.Masking(), CountsLiveSteps()), file, streaming=True)
+    model, x = sequential(layers.Masking(), layers.Lambda(lambda x: ops.mean(x, 1)), shape=(9, 3)), floats(2, 9)
+    ko.export.to_tflite(model, file, streaming=True)
+    assert_close(StreamingRunner(file).run(x)[:, -1], x.mean(1))
+
+
 def test_a_subclass_with_a_call_of_its_own_does_not_inherit_the_rule(file):
     class Centred(layers.Conv1D):
         def call(self, x):

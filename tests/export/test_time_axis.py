@@ -37,6 +37,7 @@ MIXING = {
     "scrambled in rows": lambda x: tf.transpose(tf.reshape(x, (1, 4, -1)), (0, 2, 1)),
     "convolution": lambda x: tf.nn.conv1d(x, np.ones((3, 4, 4), "float32"), 1, "SAME"),
     "pooling": lambda x: tf.nn.max_pool1d(x, 3, 1, "SAME"),
+    "total as a product": lambda x: tf.ones((1, x.shape[1], x.shape[1])) @ x,
     "attention": lambda x: tf.matmul(tf.matmul(x, x, transpose_b=True), x),
     "attention in one product": lambda x: tf.einsum("btf,bsf->btf", x, x),
     "gathered by value": lambda x: tf.gather(x, tf.argmax(x[0], -1), axis=1),

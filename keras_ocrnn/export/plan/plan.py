@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_ocrnn.export.frozen.layers import Freezer, has_products
@@ -20,7 +21,7 @@ from keras_ocrnn.export.plan.rules import Request, rule_for
 from keras_ocrnn.export.plan.steps import Site, Step
 from keras_ocrnn.export.plan.tick import Ledger, Tick
 from keras_ocrnn.export.plan.timing import Clock, Latest, Timing
-from keras_ocrnn.export.report import ExportError, Tensors
+from keras_ocrnn.export.report import ExportError, Tensors, relative_error
 from keras_ocrnn.export.source import Source
 from keras_ocrnn.rnn.traversal import all_layers
 
@@ -72,8 +73,9 @@ class Plan:
         results = graph.add(source.model, Arguments((source.structured(self.inputs),), {}), results)
         self._calls = with_heads_before_means(graph.calls, results)
         self.outputs = dict(zip(outputs, results, strict=True))
+        self._samples = self._run_sample()
 
-        fixed_length = source.specs[data.timed[0]].shape[1] if data.timed else None
+        fixed_length = source.specs[data.timed[0]].shape[1]
         self.window = window or fixed_length or (None if data.is_random else data.length)
         self._steps_by_call: dict[int, Step] = {}
         # The first schedule finds the rates, on which the nominal length and the lead of the second depend.
@@ -99,29 +101,30 @@ class Plan:
         self.timings: dict[Wire, Timing] = {w: first if name in timed else None for name, w in self.inputs.items()}
         self.nodes: list[Node] = []
         for number, call in enumerate(self._calls):
-            site, found = (
-                Site(call, self._freezer.frozen(call.layer), self._nominal_time),
-                [self.timings[w] for w in call.inputs],
-            )
-            clocks, latest = [t for t in found if isinstance(t, Clock)], [t for t in found if isinstance(t, Latest)]
-            if clocks and latest:
-                raise call.refusal("it joins a sequence with a summary of it, which depends on later steps")
-            results: list[Timing]
-            if clocks:
-                if number not in self._steps_by_call:
-                    self._steps_by_call[number] = self._step_for(call, [isinstance(t, Clock) for t in found])
-                step = self._steps_by_call[number]
-                clock = _common_clock(call, step, clocks)
-                self.nodes.append(Node(site, step, clock))
-                results = step.timing(site, clock)
-            else:
-                self.nodes.append(Node(site))
-                results = [Latest(*map(max, zip(*latest, strict=True))) if latest else None] * len(call.outputs)
-            self.timings.update(zip(call.outputs, results, strict=True))
+            self._schedule_call(number, call)
+
+    def _schedule_call(self, number: int, call: Call) -> None:
+        site = Site(call, self._freezer.frozen(call.layer), self._nominal_time)
+        timings = [self.timings[wire] for wire in call.inputs]
+        clocks = [timing for timing in timings if isinstance(timing, Clock)]
+        latest = [timing for timing in timings if isinstance(timing, Latest)]
+        if clocks and latest:
+            raise call.refusal("it joins a sequence with a summary of it, which depends on later steps")
+        if not clocks:
+            self.nodes.append(Node(site))
+            self.timings |= dict.fromkeys(call.outputs, Latest.joined(latest) if latest else None)
+            return
+        if number not in self._steps_by_call:
+            self._steps_by_call[number] = self._step_for(call, [isinstance(timing, Clock) for timing in timings])
+        step = self._steps_by_call[number]
+        clock = _common_clock(call, step, clocks)
+        self.nodes.append(Node(site, step, clock))
+        self.timings.update(zip(call.outputs, step.timing(site, clock), strict=True))
 
     def _step_for(self, call: Call, timed: list[bool]) -> Step:
         input_name = next((name for name, wire in self.inputs.items() if wire is call.inputs[0]), None)
-        request = Request(call, self._freezer, self._source, timed, self.window, input_name)
+        samples = [self._samples[wire] for wire in call.inputs]
+        request = Request(call, self._freezer, self._source, timed, samples, self.window, input_name)
         rule = rule_for(call.layer)
         step = (rule(request) if rule else None) or unknown.step_of(request)
         has_mask = isinstance(call.arguments.named.get("mask"), Wire)
@@ -144,12 +147,25 @@ class Plan:
         delays = (t.delay(self._nominal_time) if isinstance(t, Clock) else t.delay for t in timings)
         return math.ceil(max(delays, default=0))
 
-    def _run(self, inputs: Tensors, evaluate: Callable[[int, Node, list[Signal]], list[Signal]]) -> dict[str, Signal]:
+    def _run(self, inputs: Tensors, evaluate: Callable[[int, list[Signal]], list[Signal]]) -> dict[Wire, Signal]:
+        """`evaluate` takes the number of a call and its inputs."""
         signals = {wire: Signal(tf.convert_to_tensor(inputs[name])) for name, wire in self.inputs.items()}
-        for number, node in enumerate(self.nodes):
-            call = node.site.call
-            signals.update(zip(call.outputs, evaluate(number, node, [signals[w] for w in call.inputs]), strict=True))
-        return {name: signals[wire] for name, wire in self.outputs.items()}
+        for number, call in enumerate(self._calls):
+            signals.update(zip(call.outputs, evaluate(number, [signals[wire] for wire in call.inputs]), strict=True))
+        return signals
+
+    def _run_sample(self) -> dict[Wire, Signal]:
+        """Shows which wires have masks, and that the calls add up to the model."""
+        calls = self._calls
+        signals = self._run(self._source.sample, lambda i, inputs: calls[i].invoke(calls[i].layer, inputs))
+        for name, expected in self._source.sample_outputs.items():
+            if relative_error(np.asarray(signals[self.outputs[name]].values), expected) > 1e-4:
+                raise ExportError(
+                    f"The model's layers, called one by one, give another `{name}` than the model does. A nested "
+                    "model or block is called with `training=True` or a mask of its own, or changes the mask. "
+                    "Make its layers part of the outer model, or export with `streaming=False`."
+                )
+        return signals
 
     def advance(self, ledger: Ledger, inputs: Tensors) -> Tensors:
         """The outputs of one call. All sequences have a time axis."""
@@ -161,8 +177,8 @@ class Plan:
                 return tick(name, own, tf.identity).delayed(signal, common.lag - own.lag)
             return signal
 
-        def evaluate(number: int, node: Node, inputs: list[Signal]) -> list[Signal]:
-            call = node.site.call
+        def evaluate(number: int, inputs: list[Signal]) -> list[Signal]:
+            node, call = self.nodes[number], self._calls[number]
             if node.step is None or node.clock is None:
                 return call.invoke(node.site.frozen, inputs)
             pairs = enumerate(zip(inputs, call.inputs, strict=True))
@@ -172,20 +188,20 @@ class Plan:
             fence = target.fence if has_products(call.layer) else tf.identity
             return node.step.advance(node.site, tick(str(number), node.clock, fence), inputs)
 
+        signals = self._run(inputs, evaluate)
         return {
-            name: waited(name, Signal(signal.values), self.timings[self.outputs[name]], self.output_timing(name)).values
-            for name, signal in self._run(inputs, evaluate).items()
+            name: waited(name, Signal(signals[wire].values), self.timings[wire], self.output_timing(name)).values
+            for name, wire in self.outputs.items()
         }
 
-    def reference(self, inputs: Tensors, time: int | None) -> Mapping[str, Signal]:
-        """What Keras's own layers make of whole sequences.
+    def reference(self, inputs: Tensors, time: int) -> Tensors:
+        """What Keras's own layers make of whole sequences. Summaries cover what a stream has of them at `time`."""
 
-        Summaries cover what a stream has of them at `time`. With `None` they cover everything, as in the model.
-        """
+        def evaluate(number: int, inputs: list[Signal]) -> list[Signal]:
+            site, step, clock = self.nodes[number]
+            if step is None or clock is None:
+                return site.call.invoke(site.call.layer, inputs)
+            return step.reference(site, clock, time, inputs)
 
-        def evaluate(_: int, node: Node, inputs: list[Signal]) -> list[Signal]:
-            if time is None or node.step is None or node.clock is None:
-                return node.site.call.invoke(node.site.call.layer, inputs)
-            return node.step.reference(node.site, node.clock, time, inputs)
-
-        return self._run(inputs, evaluate)
+        signals = self._run(inputs, evaluate)
+        return {name: signals[wire].values for name, wire in self.outputs.items()}

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import keras
 
 from keras_ocrnn.export.frozen.layers import Freezer
-from keras_ocrnn.export.plan.graph import Call
+from keras_ocrnn.export.plan.graph import Call, Signal
 from keras_ocrnn.export.plan.steps import Step
 from keras_ocrnn.export.source import Source
 from keras_ocrnn.native.tensor import Shape
@@ -19,6 +19,7 @@ class Request(NamedTuple):
     freezer: Freezer
     source: Source
     timed: list[bool]  # For each input, whether it is a sequence.
+    samples: list[Signal]  # Each input, for a small batch.
     window: int | None
     input_name: str | None  # If the first input is one of the model's own.
 

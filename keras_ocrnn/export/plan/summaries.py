@@ -33,8 +33,12 @@ class _Reduction(Windowed):
 class Mean(_Reduction):
     """It adds up the whole window at each call, because a running sum would gather rounding without end."""
 
+    def __init__(self, heeds_mask: bool = True) -> None:
+        super().__init__()
+        self._heeds_mask = heeds_mask
+
     def reduce(self, tick: Tick, signal: Signal, earlier: int) -> Tensor:
-        if signal.mask is None:
+        if signal.mask is None or not self._heeds_mask:
             values, live = tick.zeroed(signal.values), tick.real(-earlier, tick.count)
         else:
             real = tick.real(0, tick.count)

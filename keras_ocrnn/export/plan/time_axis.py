@@ -58,13 +58,15 @@ def _time_axis(tensor: Tensor) -> int | None:
     return axes[0] if len(axes) == 1 else None
 
 
-def _is_uniform(tensor: Tensor) -> bool:
-    """Whether a tensor that depends on no sequence is the same at every step."""
+def _is_uniform(tensor: Tensor, reader: tf.Operation) -> bool:
+    """Whether a tensor that depends on no sequence is the same at every step, and cannot sum over them."""
     shape = tensor.shape
     if shape.is_fully_defined() and all(size % LENGTH for size in shape):
         return True
+    if "MatMul" in reader.type or reader.type in ("Einsum", "GatherV2"):
+        return False
     if tensor.op.type in ("BroadcastTo", "Tile", "Identity", "Cast"):
-        return _is_uniform(tensor.op.inputs[0])
+        return _is_uniform(tensor.op.inputs[0], reader)
     value = tf.get_static_value(tensor)
     return tensor.op.type == "Fill" or (value is not None and len(np.unique(value)) == 1)
 
@@ -142,7 +144,7 @@ def examine(function: Callable[..., list[Tensor]], specs: Sequence[tf.TensorSpec
         known = {i: place for i, place in found.items() if place}
         results: list[_Place | None] = [None] * len(op.outputs)
         aligned = len(known) == len(found) and len({(place.size, place.run) for place in known.values()}) == 1
-        uniform = all(_is_uniform(tensor) for i, tensor in enumerate(op.inputs) if i not in found)
+        uniform = all(_is_uniform(tensor, op) for i, tensor in enumerate(op.inputs) if i not in found)
         if aligned and uniform and _leaves_alone(op, known):
             first, place = next(iter(known.items()))
             results = [_place_in(output, op, op.inputs[first], place) for output in op.outputs]

@@ -5,6 +5,7 @@ nothing, because a layer has not seen enough input yet. Times are counted in slo
 """
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
@@ -51,6 +52,11 @@ class Latest(NamedTuple):
     ready: Fraction
     delay: Fraction
     hop: Fraction
+
+    @classmethod
+    def joined(cls, parts: Sequence["Latest"]) -> "Latest":
+        """That of a value which is computed from these."""
+        return cls(*map(max, zip(*parts, strict=True)))
 
 
 # A value that does not depend on the stream has no timing.

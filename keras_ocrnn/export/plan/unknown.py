@@ -14,21 +14,29 @@ from keras_ocrnn.rnn.traversal import all_layers
 _COPYING = frozenset({"Identity", "IdentityN"})
 
 
+def _tensors(signal: Signal) -> list[Tensor]:
+    return [signal.values] if signal.mask is None else [signal.values, signal.mask]
+
+
 def _examined(request: Request, length: int) -> time_axis.Findings | None:
     """`None` if the layer does not take sequences of this length."""
     call, layer = request.call, request.layer
-    specs = [
-        tf.TensorSpec((1, length, *wire.shape[2:]) if is_timed else (1, *wire.shape[1:]), wire.dtype)
-        for wire, is_timed in zip(call.inputs, request.timed, strict=True)
-    ]
+    specs, timed = [], []
+    for sample, is_timed in zip(request.samples, request.timed, strict=True):
+        for tensor in _tensors(sample):
+            specs.append(
+                tf.TensorSpec((1, length, *tensor.shape[2:]) if is_timed else (1, *tensor.shape[1:]), tensor.dtype)
+            )
+            timed.append(is_timed)
 
     def run(*tensors: Tensor) -> list[Tensor]:
-        outputs = call.invoke(layer, [Signal(tensor) for tensor in tensors])
-        return [tensor for signal in outputs for tensor in (signal.values, signal.mask) if tensor is not None]
+        unused = iter(tensors)
+        outputs = call.invoke(layer, [sample.map(lambda _: next(unused)) for sample in request.samples])
+        return [tensor for signal in outputs for tensor in _tensors(signal)]
 
     try:
         with request.source.constants():
-            return time_axis.examine(run, specs, request.timed)
+            return time_axis.examine(run, specs, timed)
     except (ValueError, TypeError, tf.errors.OpError):
         return None
 
@@ -37,7 +45,11 @@ def _summary(op: tf.Operation) -> Step | None:
     """For a layer that is this one operation."""
     if op.type in ("Mean", "Max"):
         axes = np.ravel(tf.get_static_value(op.inputs[1])) % op.inputs[0].shape.rank
-        return {"Mean": summaries.Mean, "Max": summaries.Max}[op.type]() if axes.tolist() == [1] else None
+        return (
+            {"Mean": summaries.Mean(heeds_mask=False), "Max": summaries.Max()}[op.type]
+            if axes.tolist() == [1]
+            else None
+        )
     if op.type == "StridedSlice" and op.get_attr("shrink_axis_mask") == 0b10 and not op.get_attr("new_axis_mask"):
         begin, strides = tf.get_static_value(op.inputs[1]), tf.get_static_value(op.inputs[3])
         rest_is_whole = op.outputs[0].shape[1:] == op.inputs[0].shape[2:] and np.all(strides == 1)
@@ -51,9 +63,10 @@ def _only_reshapes(request: Request) -> bool:
     if len(call.inputs) != 1 or len(call.outputs) != 1:
         return False
     findings = _examined(request, call.inputs[0].shape[1] or time_axis.LENGTH)
-    if not findings or not findings.operations:
+    if not findings:
         return False
-    keeps_rows = findings.operations[-1].outputs[0].shape[:1] == [1] and len(call.outputs[0].shape) > 1
+    last = [op for op in findings.operations if op.type in time_axis.RESHAPING][-1:]
+    keeps_rows = all(op.outputs[0].shape[:1] == [1] for op in last) and len(call.outputs[0].shape) > 1
     return keeps_rows and {op.type for op in findings.operations} <= time_axis.RESHAPING | _COPYING
 
 
