@@ -43,7 +43,7 @@ class MicroReport:
     reset_after: int | None = None
 
     def __str__(self) -> str:
-        reset = f"  reset    the state keeps growing: set it to zero after {self.reset_after} steps\n"
+        reset = f"  reset    the state can keep growing: set it to zero after {self.reset_after} steps\n"
         return (
             f"{self.path}\n  flash    {self.size:,} bytes\n  arena    {self.arena_size:,} bytes\n"
             f"  error    {self.error:.1e} of LiteRT's largest output\n"
@@ -76,7 +76,7 @@ def _timing(macro: str, layout: Layout) -> list[str]:
         f"#define {macro}_{field.upper()} {getattr(layout, field)}" for field in ("steps_per_call", "lead", "delay")
     ]
     if layout.reset_after:
-        lines += ["// The state keeps growing. Set it to zero after at most this many steps."]
+        lines += ["// The state can keep growing. Set it to zero after at most this many steps."]
         lines += [f"#define {macro}_RESET_AFTER {layout.reset_after}"]
     lines.append("// Each output's steps per call, and how many of its first steps mean nothing yet.")
     for name, output in layout.outputs.items():
