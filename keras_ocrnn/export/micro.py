@@ -43,7 +43,7 @@ class MicroReport:
     reset_after: int | None = None
 
     def __str__(self) -> str:
-        reset = f"  reset    the state can keep growing: set it to zero after {self.reset_after} steps\n"
+        reset = f"  reset    the state may grow: set it to zero after {self.reset_after} steps\n"
         return (
             f"{self.path}\n  flash    {self.size:,} bytes\n  arena    {self.arena_size:,} bytes\n"
             f"  error    {self.error:.1e} of LiteRT's largest output\n"

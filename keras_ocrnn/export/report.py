@@ -87,7 +87,7 @@ class Report:
             "warm-up": self.warm_up != self.steps_per_call and f"the first output comes after {self.warm_up:,} steps",
             "delay": self.delay and f"{self.delay:,} steps",
             "window": self.window and f"{self.window:,} steps",
-            "reset": self.reset_after and f"the state can keep growing: set it to zero after {self.reset_after:,} steps",
+            "reset": self.reset_after and f"the state may grow: set it to zero after {self.reset_after:,} steps",
             "ops": " ".join(self.ops),
         }
         return "\n".join([str(self.path), *(f"  {label:8} {text}" for label, text in rows.items() if text)])
