@@ -1,4 +1,4 @@
-"""Runs a streaming TFLite file from keras-ocrnn. Needs only NumPy and LiteRT: copy it to the device."""
+"""Runs a streaming TFLite file from keras-ocrnn. Needs only NumPy and LiteRT or tflite-runtime: copy it to the device."""
 
 import json
 import os
@@ -8,8 +8,12 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
 from numpy.typing import ArrayLike, DTypeLike
+
+try:
+    from ai_edge_litert.interpreter import Interpreter
+except ModuleNotFoundError:  # LiteRT has no wheels for 32-bit systems.
+    from tflite_runtime.interpreter import Interpreter
 
 _Arrays: TypeAlias = dict[str, np.ndarray]
 _Input: TypeAlias = ArrayLike | dict[str, ArrayLike]
@@ -69,6 +73,16 @@ def read_layout(content: bytes, inputs: list[str], outputs: list[str]) -> Layout
     # A file of release 0.1.0 has no description, and takes one step per call.
     plain = {name: Output() for name in outputs if name.removeprefix("next_") not in states}
     return Layout([name for name in inputs if name not in states], plain) if states else None
+
+
+def scales_of(details: dict[str, dict[str, np.ndarray]]) -> dict[str, float]:
+    """What 1 stands for in each of an interpreter's tensors that has integers for real numbers."""
+    return {name: float(detail["quantization"][0]) for name, detail in details.items() if detail["quantization"][0]}
+
+
+def to_levels(values: np.ndarray, scale: float | None) -> np.ndarray:
+    """The 16-bit integers for real numbers, if there is a scale."""
+    return np.clip(np.round(values / scale), -(2**15), 2**15 - 1).astype(np.int16) if scale else values
 
 
 class Feeder:
@@ -133,7 +147,8 @@ class StreamingRunner(Feeder):
 
     Steps that do not fill a call of the file wait for the next ones. Outputs from before the model has seen
     enough are left out, so the first that you get is the first that Keras gives. A model with several inputs
-    takes a dict by name, and one with several outputs returns one.
+    takes a dict by name, and one with several outputs returns one. For a file with `integer_io`, it converts
+    from and to real numbers.
 
     Args:
         model: The path of a file from `to_tflite(..., streaming=True)`, or its bytes.
@@ -165,6 +180,10 @@ class StreamingRunner(Feeder):
         has_time_axis = set(layout.timed) if layout.steps_per_call > 1 else set()
         self._inputs = {name: _port(detail, name in has_time_axis) for name, detail in inputs.items()}
         states = {name: self._inputs.pop(name) for name in inputs if f"next_{name}" in outputs}
+        self._input_scales = scales_of({name: inputs[name] for name in self._inputs})
+        self._output_scales = scales_of({name: outputs[name] for name in layout.outputs})
+        for ports, scales in (self._inputs, self._input_scales), (self._output_ports, self._output_scales):
+            ports.update({name: ports[name]._replace(dtype=np.float32) for name in scales})
         super().__init__(self._invoke, layout, states)
 
     def step(self, inputs: _Input) -> np.ndarray | dict[str, np.ndarray | None] | None:
@@ -231,9 +250,12 @@ class StreamingRunner(Feeder):
             interpreter.allocate_tensors()
             self._rows = rows
         for name, index in self._input_indices.items():
-            interpreter.set_tensor(index, inputs[name])
+            interpreter.set_tensor(index, to_levels(inputs[name], self._input_scales.get(name)))
         interpreter.invoke()
-        return {name: interpreter.get_tensor(index) for name, index in self._output_indices.items()}
+        outputs = {name: interpreter.get_tensor(index) for name, index in self._output_indices.items()}
+        for name, scale in self._output_scales.items():
+            outputs[name] = outputs[name] * np.float32(scale)
+        return outputs
 
 
 def _port(detail: dict[str, np.ndarray], has_time_axis: bool) -> Port:

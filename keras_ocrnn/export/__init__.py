@@ -8,6 +8,7 @@ import importlib
 from typing import Any
 
 _MODULES = {
+    "CReport": "keras_ocrnn.export.plain_c",
     "ExportError": "keras_ocrnn.export.report",
     "MicroReport": "keras_ocrnn.export.micro",
     "PerStep": "keras_ocrnn.export.plan.steps",
@@ -17,6 +18,7 @@ _MODULES = {
     "StreamingRunner": "ocrnn_runner",
     "Windowed": "keras_ocrnn.export.plan.steps",
     "register_rule": "keras_ocrnn.export.plan.rules",
+    "to_c": "keras_ocrnn.export.plain_c",
     "to_c_header": "keras_ocrnn.export.micro",
     "to_saved_model": "keras_ocrnn.export.saved_model",
     "to_tflite": "keras_ocrnn.export.tflite",

@@ -6,6 +6,7 @@ import numpy as np
 
 from keras_ocrnn.export.check import Mismatch
 from keras_ocrnn.export.form import Form, Runtime
+from keras_ocrnn.export.frozen.target import Target
 from keras_ocrnn.export.report import ExportError, relative_error
 
 _FINER_MODES = {"int8": '`quantize="dynamic"`', "dynamic": '`quantize="float16"`', "float16": "`quantize=None`"}
@@ -21,10 +22,14 @@ def _sensitivity(form: Form, mismatch: Mismatch) -> float:
     return relative_error(*(form.expected(batch)[mismatch.output] for batch in (nudged, mismatch.batch)))
 
 
-def _for_quantized(form: Form, mismatch: Mismatch, quantize: str) -> str:
+def _for_quantized(form: Form, mismatch: Mismatch, target: Target) -> str:
+    quantize = target.quantize
     if form.source.data.is_random:
         return "The check ran on random input. Pass real `representative_data` to measure the error that matters."
-    remedy = f"Use {_FINER_MODES[quantize]}, or raise `tolerance` if the model's accuracy allows."
+    finer = "`quantize=None`" if target.is_c else _FINER_MODES[str(quantize)]
+    remedy = f"Use {finer}, or raise `tolerance` if the model's accuracy allows."
+    if target.integer_io:
+        remedy += " With `integer_io` all channels of an input share one scale, so give them like sizes and no offset."
     if mismatch.stream_steps:
         return f"It agrees on the data, and the rounding of {quantize} then adds up. {remedy}"
     return f"The float export agrees, so the cause is the rounding of {quantize}. {remedy}"
@@ -41,10 +46,8 @@ def _for_float(form: Form, mismatch: Mismatch, error: float) -> str:
     return "Rounding does not explain it. Look for a layer of your own that computes something else when it is traced."
 
 
-def explained(
-    mismatch: Mismatch, form: Form, quantize: str | None = None, unquantized: Runtime | None = None
-) -> ExportError:
-    """`unquantized` runs the file as it was before `quantize`."""
+def explained(mismatch: Mismatch, form: Form, target: Target, unquantized: Runtime | None = None) -> ExportError:
+    """`unquantized` runs the file as it was before its quantisation."""
     error, tolerance = max(mismatch.errors.values()), mismatch.tolerance
     distance = f"by {error:.2g} of its largest value" if math.isfinite(error) else "by NaN, infinity or its shape"
     where = f" on a stream of {mismatch.stream_steps:,} steps" if mismatch.stream_steps else ""
@@ -55,9 +58,9 @@ def explained(
     if min(mismatch.errors.values()) <= min(tolerance, error / 10):
         wrong = max(mismatch.errors, key=mismatch.errors.__getitem__)
         return ExportError(f"{message} It is wrong only in {wrong}, so the fault is the runtime's. Try another mode.")
-    if quantize and unquantized:
+    if target.quantize and unquantized:
         found = form.play(unquantized, mismatch.batch)[mismatch.output]
         float_error = relative_error(found, form.expected(mismatch.batch)[mismatch.output])
         if float_error < min(error / 3, tolerance + 1e-4):
-            return ExportError(f"{message} {_for_quantized(form, mismatch, quantize)}")
+            return ExportError(f"{message} {_for_quantized(form, mismatch, target)}")
     return ExportError(f"{message} {_for_float(form, mismatch, error)}")

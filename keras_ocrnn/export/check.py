@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_ocrnn.export.data import Data
 from keras_ocrnn.export.form import Form, Runtime
 from keras_ocrnn.export.report import Arrays, ExportError, Gap
 
@@ -45,15 +44,24 @@ class Mismatch(Exception):
     batch: Arrays  # The sequences on which it is furthest.
     stream_steps: int | None  # Their length, if they are long streams.
 
+    def only_of(self, runtime: str) -> "Mismatch":
+        """Without the errors of the others, if that runtime is past the tolerance."""
+        error = self.errors.get(runtime, 0)
+        return dataclasses.replace(self, errors={runtime: error}) if error > self.tolerance else self
+
 
 class Verdict(NamedTuple):
     error: float
     reset_after: int | None
 
 
-def stream_steps(data: Data, steps_per_call: int, wanted: float) -> int:
-    """`wanted` in whole lengths of the data, or as many as the limits allow."""
-    limit = min(MAX_STREAM_CALLS * steps_per_call, MAX_STREAM_NUMBERS // data.numbers_per_step())
+def stream_steps(form: Form, at_least: float = 0) -> int:
+    """Enough to fill every window, in whole lengths of the data, or as many of those as the limits allow."""
+    data = form.source.data
+    wanted = max(STREAM_LENGTHS * data.length, form.filled_after + data.length, at_least)
+    limit = min(
+        MAX_STREAM_CALLS * (form.steps_per_call if form.states else 1), MAX_STREAM_NUMBERS // data.numbers_per_step()
+    )
     return min(math.ceil(wanted / data.length), limit // data.length) * data.length
 
 
@@ -127,7 +135,7 @@ def check(form: Form, runtimes: Mapping[str, Runtime], tolerances: Tolerances) -
         trial.add(data.streams(steps))
         return trial
 
-    steps = max(stream_steps(data, form.steps_per_call, STREAM_LENGTHS * data.length), data.length)
+    steps = max(stream_steps(form), data.length)
     trial = on_streams(steps)
     calls = _calls_within_range(form, on_data, trial)
     if calls is None:

@@ -23,6 +23,7 @@ class Form(abc.ABC):
         inputs: Its inputs as the function takes them.
         states: By name. The function takes each after the inputs, and returns it as `next_<name>`.
         steps_per_call: How far one call moves the states on.
+        filled_after: The number of steps after which every record of recent steps is full.
         caveats: Known ways in which the function can differ from Keras.
     """
 
@@ -30,6 +31,7 @@ class Form(abc.ABC):
     inputs: Specs
     states: dict[str, State]
     steps_per_call: int
+    filled_after = 0
     caveats: list[str]
 
     @property

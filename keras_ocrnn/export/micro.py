@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from keras_ocrnn.export import macros
 from keras_ocrnn.export.lite.flatbuffer import File
 from keras_ocrnn.export.report import ExportError, relative_error
 from keras_ocrnn.files import PathLike, new_output
@@ -70,35 +71,19 @@ def _trial(tflite_path: Path, warm_up_calls: int) -> tuple[int, float]:
     return int(arena), error
 
 
-def _timing(macro: str, layout: Layout) -> list[str]:
-    lines = ["// Times, in steps of the input. The first call ignores its first LEAD steps."]
-    lines += [
-        f"#define {macro}_{field.upper()} {getattr(layout, field)}" for field in ("steps_per_call", "lead", "delay")
-    ]
-    if layout.reset_after:
-        lines += ["// The state can keep growing. Set it to zero after at most this many steps."]
-        lines += [f"#define {macro}_RESET_AFTER {layout.reset_after}"]
-    lines.append("// Each output's steps per call, and how many of its first steps mean nothing yet.")
-    for name, output in layout.outputs.items():
-        stem = _identifier(macro, name)
-        lines += [f"#define {stem}_STEPS {output.rows}", f"#define {stem}_WARM_UP {output.empty}"]
-    return [*lines, ""]
-
-
-def _identifier(macro: str, port: str) -> str:
-    return re.sub(r"\W", "_", f"{macro}_{port.upper()}", flags=re.ASCII)
-
-
 def _header(file: File, content: bytes, layout: Layout, name: str, arena: int) -> str:
     macro, main, ops = name.upper(), file.graphs[0], file.op_names()
     lines = ["// Written by keras-ocrnn.", "#pragma once", "", f"#define {macro}_ARENA_SIZE {arena}", ""]
-    lines += _timing(macro, layout)
+    lines += macros.timing(name, layout)
     lines.append("// Arguments for interpreter.input() and interpreter.output(), and the length of each tensor.")
     for side in "inputs", "outputs":
         for port, tensor in file.ports(side).items():
-            stem = _identifier(macro, port)
+            stem = macros.identifier(name, port)
             lines.append(f"#define {stem}_INDEX {getattr(main.subgraph, side).index(tensor)}")
             lines.append(f"#define {stem}_LENGTH {math.prod(main[tensor].shape)}")
+    if scales := file.scales():
+        lines += ["", "// What 1 stands for in each tensor of 16-bit integers."]
+        lines += [f"#define {macros.identifier(name, port)}_SCALE {scale:.8e}f" for port, scale in scales.items()]
     calls = "; ".join(f"(resolver).Add{_IRREGULAR_NAMES.get(op, op.title().replace('_', ''))}()" for op in ops)
     lines += ["", f"// For a tflite::MicroMutableOpResolver<{macro}_OP_COUNT>: {' '.join(ops)}"]
     lines += [f"#define {macro}_OP_COUNT {len(ops)}", f"#define {macro}_ADD_OPS(resolver) do {{ {calls}; }} while (0)"]

@@ -26,7 +26,8 @@ def main(path: str, warm_up_calls: int) -> None:
     for call in range(warm_up_calls + _COMPARED_CALLS):
         # Both runtimes go on from LiteRT's state, so that their different rounding does not add up.
         for index, detail in enumerate(inputs):
-            value = rng.uniform(0, 0.1 if detail["dtype"] == np.float32 else 2, detail["shape"]).astype(detail["dtype"])
+            largest = {np.float32: 0.1, np.int16: 2000}.get(detail["dtype"], 2)  # Other integers may be token ids.
+            value = rng.uniform(0, largest, detail["shape"]).astype(detail["dtype"])
             if (state := f"next_{detail['name']}") in names:
                 value = latest.get(state, np.zeros_like(value))
             micro.set_input(value, index)

@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -36,18 +36,16 @@ class State(NamedTuple):
     memory: float | None
 
 
-@dataclass(frozen=True)
-class Report:
-    """The facts of a finished export, measured by running it. Times are in steps of the input.
+def table(title: object, rows: Mapping[str, object]) -> str:
+    """Rows without content are left out."""
+    return "\n".join([str(title), *(f"  {label:8} {text}" for label, text in rows.items() if text)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamFacts:
+    """What the reports of all formats share. Times are in steps of the input.
 
     Attributes:
-        path: The file, or the version folder of a SavedModel.
-        size: Bytes on disk.
-        ops: The names of the operators it uses.
-        error: The largest difference from Keras, as a fraction of Keras's largest output.
-        latency_ms: The median time for one sequence; for a streaming TFLite file, one call.
-        inputs: The shape of each named input, with `None` where any size will do.
-        outputs: The names of the outputs.
         sequences: How many sequences of the user's it was checked on, or `None` for random input.
         reset_after: For a state that keeps growing, how long it may run before it has to be set to zero.
         hop: The fewest steps that a streaming call can take. This and the rest are `None` unless it streams.
@@ -58,13 +56,6 @@ class Report:
         window: How many of the last steps its summaries cover, if it has any.
     """
 
-    path: Path
-    size: int
-    ops: tuple[str, ...]
-    error: float
-    latency_ms: float
-    inputs: dict[str, Shape]
-    outputs: tuple[str, ...]
     sequences: int | None = None
     reset_after: int | None = None
     hop: int | None = None
@@ -74,23 +65,59 @@ class Report:
     delay: int | None = None
     window: int | None = None
 
-    def __str__(self) -> str:
-        tried_on = f"{self.sequences:,} sequences" if self.sequences else "random input"
-        rows = {
-            "size": f"{self.size:,} bytes",
-            "error": f"{self.error:.1e} of the largest output, on {tried_on}",
-            "latency": f"{self.latency_ms:.3g} ms",
-            "inputs": ", ".join(f"{name} {shape}" for name, shape in self.inputs.items()),
-            "outputs": ", ".join(self.outputs),
+    @property
+    def tried_on(self) -> str:
+        return f"{self.sequences:,} sequences" if self.sequences else "random input"
+
+    def stream_rows(self) -> dict[str, object]:
+        return {
             "call": (self.steps_per_call or 1) > 1 and f"{self.steps_per_call:,} steps",
             "lead": self.lead and f"the first call ignores its first {self.lead:,} steps",
             "warm-up": self.warm_up != self.steps_per_call and f"the first output comes after {self.warm_up:,} steps",
             "delay": self.delay and f"{self.delay:,} steps",
             "window": self.window and f"{self.window:,} steps",
             "reset": self.reset_after and f"the state may grow: set it to zero after {self.reset_after:,} steps",
-            "ops": " ".join(self.ops),
         }
-        return "\n".join([str(self.path), *(f"  {label:8} {text}" for label, text in rows.items() if text)])
+
+
+@dataclass(frozen=True)
+class Report(StreamFacts):
+    """The facts of a finished export, measured by running it, beside those of `StreamFacts`.
+
+    Attributes:
+        path: The file, or the version folder of a SavedModel.
+        size: Bytes on disk.
+        ops: The names of the operators it uses.
+        error: The largest difference from Keras, as a fraction of Keras's largest output.
+        latency_ms: The median time for one sequence; for a streaming TFLite file, one call.
+        inputs: The shape of each named input, with `None` where any size will do.
+        outputs: The names of the outputs.
+        scales: With `integer_io`, what 1 stands for in each input and output.
+        in_float: The operators of an `"int8"` file that still compute in float.
+    """
+
+    path: Path
+    size: int
+    ops: tuple[str, ...]
+    error: float
+    latency_ms: float
+    inputs: dict[str, Shape]
+    outputs: tuple[str, ...]
+    scales: dict[str, float] = field(default_factory=dict)
+    in_float: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        rows: dict[str, object] = {
+            "size": f"{self.size:,} bytes",
+            "error": f"{self.error:.1e} of the largest output, on {self.tried_on}",
+            "latency": f"{self.latency_ms:.3g} ms",
+            "inputs": ", ".join(f"{name} {shape}" for name, shape in self.inputs.items()),
+            "outputs": ", ".join(self.outputs),
+            "scales": ", ".join(f"{name} {scale:.6g}" for name, scale in self.scales.items()),
+        }
+        return table(
+            self.path, rows | self.stream_rows() | {"ops": " ".join(self.ops), "in float": " ".join(self.in_float)}
+        )
 
 
 @dataclass
@@ -101,8 +128,8 @@ class Gap:
     largest: float = 0.0
 
     def add(self, found: np.ndarray, expected: np.ndarray) -> None:
-        """Another shape, or NaN where the reference has a number, is infinitely far."""
-        if found.shape != expected.shape:
+        """Another shape, or NaN for a number, is infinitely far. Keras's NaN for a wholly masked mean is skipped."""
+        if found.shape != expected.shape or (found != expected)[np.isinf(expected)].any():
             self.difference = np.inf
             return
         defined = np.isfinite(expected)

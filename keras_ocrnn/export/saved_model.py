@@ -21,6 +21,7 @@ from keras_ocrnn.export.whole import Whole
 from keras_ocrnn.files import PathLike, new_output
 
 _Function: TypeAlias = tf.types.experimental.ConcreteFunction
+_TARGET = Target(is_tflite=False)
 
 
 def _field(number: int, content: bytes) -> bytes:
@@ -76,7 +77,7 @@ def _checked(form: Form, signature: _Function, tolerances: Tolerances) -> Verdic
     try:
         return check(form, {"TensorFlow": _as_runtime(signature)}, tolerances)
     except Mismatch as mismatch:
-        raise explained(mismatch, form) from None
+        raise explained(mismatch, form, _TARGET) from None
 
 
 def to_saved_model(
@@ -130,7 +131,7 @@ def to_saved_model(
 
     folder = base / str(version)
     with new_output(folder) as draft, opened(model, input_signature, representative_data) as source:
-        freezer = Freezer(Target(is_tflite=False))
+        freezer = Freezer(_TARGET)
         whole = Whole(source, freezer)
         forms: dict[str, Form] = {"serving_default": whole}
         if streaming:

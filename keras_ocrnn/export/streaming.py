@@ -15,6 +15,8 @@ from keras_ocrnn.export.report import Arrays, ExportError, Tensors
 from keras_ocrnn.export.source import Source
 from ocrnn_runner import Feeder, Layout, Output, Port
 
+MAX_CALLS_COUNTED_IN_16_BITS = 16_000
+
 
 def check_options(streaming: bool, **options: int | None) -> None:
     """Of the arguments that count steps of a stream."""
@@ -39,6 +41,7 @@ class Stream(Form):
         plan: The model's.
         layout: What a runner needs to know.
         warm_up: The number of steps after which every output means something.
+        keys: For each state, the name under which its step keeps it.
     """
 
     def __init__(self, source: Source, freezer: Freezer, window: int | None, steps_per_call: int | None) -> None:
@@ -52,6 +55,7 @@ class Stream(Form):
         outputs = {name: _output_for(plan.output_timing(name), plan.steps) for name in plan.outputs}
         self.layout = Layout(timed, outputs, plan.steps, plan.lead, plan.delay())
         self.warm_up = (self.layout.warm_up_calls() + 1) * plan.steps - plan.lead
+        self.filled_after = self.warm_up + (plan.window or 0)
 
         time_axis = (plan.steps,) if plan.steps > 1 else ()
         self.inputs = {
@@ -59,14 +63,19 @@ class Stream(Form):
             for name, spec in source.specs.items()
         }
         # A first trace, without states, finds out which ones the steps ask for.
-        self.states, self._keys = {}, None
+        self.states, self.keys = {}, dict[str, str]()
         self.trace()
-        self._keys = {f"state_{i}": key for i, key in enumerate(self._ledger.states)}
-        self.states = {name: self._ledger.states[key] for name, key in self._keys.items()}
+        self.keys = {f"state_{i}": key for i, key in enumerate(self._ledger.states)}
+        self.states = {name: self._ledger.states[key] for name, key in self.keys.items()}
+        if freezer.target.quantize == "int8" and self._ledger.calls_counted > MAX_CALLS_COUNTED_IN_16_BITS:
+            raise ExportError(
+                f"The warm-up and the window of this stream take {self._ledger.calls_counted:,} calls, and an integer "
+                f"export counts up to {MAX_CALLS_COUNTED_IN_16_BITS:,}. Use a shorter `window`, or more steps per call."
+            )
 
     def compute(self, inputs: Tensors) -> Tensors:
         plan, timed = self.plan, self.layout.timed
-        given = None if self._keys is None else {key: inputs[name] for name, key in self._keys.items()}
+        given = {key: inputs[name] for name, key in self.keys.items()} or None
         self._ledger = Ledger(given, plan.steps, rows=inputs[timed[0]].shape[0] or tf.shape(inputs[timed[0]])[0])
         if plan.steps == 1:
             inputs = inputs | {name: tf.expand_dims(inputs[name], 1) for name in timed}
@@ -75,7 +84,7 @@ class Stream(Form):
             if output.rows == 1 and isinstance(plan.output_timing(name), Clock):
                 outputs[name] = tf.squeeze(outputs[name], 1)
         after = self._ledger.next_states()
-        return outputs | {f"next_{name}": after[key] for name, key in (self._keys or {}).items()}
+        return outputs | {f"next_{name}": after[key] for name, key in self.keys.items()}
 
     def example(self) -> Arrays:
         first = self.source.data.first(1)

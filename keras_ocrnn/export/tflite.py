@@ -6,14 +6,14 @@ from pathlib import Path
 import keras
 
 from keras_ocrnn.export.advice import explained
-from keras_ocrnn.export.calibration import calibrate
+from keras_ocrnn.export.calibration import calibrate, check_quantization
 from keras_ocrnn.export.check import Mismatch, Tolerances, check
 from keras_ocrnn.export.form import Form
 from keras_ocrnn.export.frozen.layers import Freezer
 from keras_ocrnn.export.frozen.target import Target
 from keras_ocrnn.export.lite import fences, for_micro, integer, reshapes, runtime, weights
 from keras_ocrnn.export.lite.flatbuffer import File
-from keras_ocrnn.export.report import ExportError, Report
+from keras_ocrnn.export.report import Report
 from keras_ocrnn.export.source import opened
 from keras_ocrnn.export.streaming import Stream, check_options
 from keras_ocrnn.export.whole import Whole
@@ -23,15 +23,15 @@ from ocrnn_runner import WHOLE_SEQUENCES
 QUANTIZATIONS = ("float16", "dynamic", "int8")
 
 
-def _finished(converted: bytes, form: Form, quantize: str | None) -> bytes:
+def _finished(converted: bytes, form: Form, target: Target) -> bytes:
     """From the converter's float file, which still has its fences."""
-    if quantize == "int8":
-        file = integer.quantize(converted, functools.partial(calibrate, form))
+    file = File(converted)
+    if target.quantize == "int8":
+        integer.quantize(file, functools.partial(calibrate, form), target)
+    elif target.quantize:
+        weights.quantize(file, target.quantize)
     else:
-        file = File(converted)
-        learned = fences.remove(file)
-        if quantize:
-            weights.quantize(file, learned, quantize)
+        fences.remove(file)
     for graph in file.graphs:
         reshapes.protect_from_overwriting(graph)
     file.put_in_order("inputs", form.specs)
@@ -46,6 +46,7 @@ def to_tflite(
     quantize: str | None = None,
     representative_data: object = None,
     *,
+    integer_io: bool = False,
     window: int | None = None,
     steps_per_call: int | None = None,
     tolerance: float | None = None,
@@ -60,10 +61,12 @@ def to_tflite(
         streaming: Whether to export a call of one hop of time steps, which takes `input`, `state_0`, ... and
             returns `output`, `next_state_0`, .... States start at zero.
         quantize: `None`; `"float16"`; `"dynamic"` for 8-bit weights; or `"int8"` for 8-bit
-            weights and 16-bit integer arithmetic. Inputs, outputs and states stay float32.
+            weights and 16-bit integer arithmetic.
         representative_data: Real input, as `model.predict` takes it: whole sequences, also for
             streaming. All of it checks the export, and calibrates `"int8"`, which needs it.
             Without any, the check uses random input.
+        integer_io: Whether inputs, outputs and states are 16-bit integers, for an NPU or a chip without an FPU.
+            It needs `"int8"`. Otherwise they are float32 in every mode.
         window: The number of steps that a mean, a maximum or `Flatten` covers in a stream. Defaults to
             the model's length, or else the data's.
         steps_per_call: The number of steps that a streaming call takes, a multiple of the hop. The hop,
@@ -86,32 +89,24 @@ def to_tflite(
     ko.export.to_tflite(model, "step.tflite", streaming=True, quantize="int8", representative_data=x)
     ```
     """
-    if quantize is not None and quantize not in QUANTIZATIONS:
-        raise ExportError(
-            f"Argument `quantize` must be None or one of {QUANTIZATIONS}. Received: quantize={quantize!r}"
-        )
-    if quantize == "int8" and representative_data is None:
-        raise ExportError('`quantize="int8"` needs `representative_data`, real input on which to measure ranges.')
+    check_quantization(quantize, QUANTIZATIONS, representative_data, integer_io)
     tolerances = Tolerances.of(tolerance, quantize)
     check_options(streaming, window=window, steps_per_call=steps_per_call)
 
     with new_output(path, overwrite) as draft, opened(model, input_signature, representative_data) as source:
-        for other in (w for w in model.weights if w.dtype in ("float16", "bfloat16", "float64")):
-            raise ExportError(
-                f"TFLite needs float32 or mixed-precision layers, and weight '{other.path}' is {other.dtype}."
-            )
-        freezer = Freezer(Target(is_tflite=True, quantize=quantize, streaming=streaming))
+        runtime.check_float32(model)
+        target = Target(is_tflite=True, quantize=quantize, streaming=streaming, integer_io=integer_io)
+        freezer = Freezer(target)
         stream = Stream(source, freezer, window, steps_per_call) if streaming else None
         form = stream or Whole(source, freezer)
         converted = runtime.convert(form.trace())
         if stream:
             converted = for_micro.respelled(converted, stream.example())
-        content = _finished(converted, form, quantize)
+        content = _finished(converted, form, target)
         try:
             error, reset_after = check(form, runtime.both_ways(content), tolerances)
         except Mismatch as mismatch:
-            unquantized = runtime.open_file(_finished(converted, form, None)) if quantize else None
-            raise explained(mismatch, form, quantize, unquantized) from None
+            raise explained(mismatch, form, target, runtime.open_file(converted)) from None
 
         file = File(content)
         layout = stream and stream.layout._replace(reset_after=reset_after)
@@ -119,7 +114,15 @@ def to_tflite(
         content = file.pack()
         latency = runtime.latency(content, form.example())
         draft.write_bytes(content)
-    facts = form.facts() | {"reset_after": reset_after}
     return Report(
-        Path(path), len(content), File(content).op_names(), error, latency, form.shapes, form.outputs, **facts
+        Path(path),
+        len(content),
+        file.op_names(),
+        error,
+        latency,
+        form.shapes,
+        form.outputs,
+        file.scales(),
+        in_float=file.float_op_names() if quantize == "int8" else (),
+        **form.facts() | {"reset_after": reset_after},
     )

@@ -50,6 +50,24 @@ def _write(buffer: Tensor, rows: Tensor, start: Tensor) -> Tensor:
     return written
 
 
+def c_loop(step: LoopBody, sequences: list[Tensor], state: list[Tensor], collect: bool) -> tuple[Tensor, list[Tensor]]:
+    """A loop for C, which writes each output to its buffer in place."""
+    sequences = [_swap_batch_and_time(x) for x in sequences]
+    length, batch, buffers = tf.shape(sequences[0])[0], tf.shape(sequences[0])[1], []
+    if collect:
+        output = step([x[0] for x in sequences], state)[0]  # Only its static shape is kept.
+        buffers = [tf.zeros([length, batch, *output.shape[1:]], output.dtype)]
+
+    def body(t: Tensor, old: list[Tensor], collected: list[Tensor]) -> Tensor:
+        output, new = step([tf.gather(x, t) for x in sequences], old)
+        return t + 1, _alike(new, old), [_write(buffer, output[None], t) for buffer in collected]
+
+    _, state, buffers = tf.while_loop(lambda t, *_: t < length, body, (0, state, buffers))
+    if not collect:
+        return None, state
+    return tf.ensure_shape(_swap_batch_and_time(buffers[0]), (None, sequences[0].shape[0], *output.shape[1:])), state
+
+
 def tflite_loop(
     step: LoopBody, sequences: list[Tensor], state: list[Tensor], collect: bool, unroll: int = 1
 ) -> tuple[Tensor, list[Tensor]]:

@@ -4,6 +4,7 @@ A step is only a few products of single numbers, so a runtime would spend its ti
 sequence is therefore cut into chunks, and each operator takes the same step of all chunks at once.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ class FrozenRotations(FrozenCell):
 
     def __init__(self, planes: Planes, kernel: Tensor, bias: Tensor | None, target: Target) -> None:
         self._exponents = -np.array(planes.decay_rates, float) + 1j * np.array(planes.angles, float)
-        self.units = kernel.shape[1]
+        self.units, self._is_for_c = kernel.shape[1], target.is_c
         matrix = planes.matrix()
         factors = BlockMatrix(np.array(matrix.own, "float32"), np.array(matrix.partner, "float32"))
         weights = StepWeights(np.array(kernel), factors, None if bias is None else np.array(bias), add_bias)
@@ -73,9 +74,9 @@ class FrozenRotations(FrozenCell):
         return self.run(loop, batch, options)
 
     def run(self, loop: Loop, batch: Sequences, options: Options) -> Outputs:
-        """Masks, given states and short sequences go one step at a time."""
-        length = batch.x.shape[1]
-        if batch.mask is not None or batch.initial_state is not None or (length and length < 2 * _CHUNK):
+        """Masks, given states and short sequences go one step at a time, and so does C."""
+        is_short = (batch.x.shape[1] or math.inf) < 2 * _CHUNK
+        if batch.mask is not None or batch.initial_state is not None or is_short or self._is_for_c:
             return run_loop(loop, self, self, options, batch)
         return self._by_chunks(loop, tf.reverse(batch.x, [1]) if options.go_backwards else batch.x, options)
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ocrnn.export.frozen.loops import Loop, tensorflow_loop, tflite_loop
+from keras_ocrnn.export.frozen.loops import Loop, c_loop, tensorflow_loop, tflite_loop
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.rotation.cell import RotationRNNCell
 from keras_ocrnn.rnn.rotation.stack import RotationStack
@@ -35,11 +35,31 @@ def _follows_a_fence(x: Tensor) -> bool:
 
 
 class Target(NamedTuple):
-    """The format, the quantisation, and whether the file holds nothing but a streaming call."""
+    """What is being written.
+
+    Attributes:
+        is_tflite: Whether it goes through TFLite's converter, as C does too.
+        quantize: The mode.
+        streaming: Whether the file holds nothing but a streaming call.
+        integer_io: Whether inputs and outputs are quantised.
+        is_c: Whether it becomes C.
+    """
 
     is_tflite: bool
     quantize: str | None = None
     streaming: bool = False
+    integer_io: bool = False
+    is_c: bool = False
+
+    @property
+    def can_divide(self) -> bool:
+        """An integer TFLite file cannot."""
+        return self.is_c or self.quantize != "int8"
+
+    @property
+    def plain_loop(self) -> Loop:
+        """One that takes a step per round."""
+        return c_loop if self.is_c else tflite_loop if self.is_tflite else tensorflow_loop
 
     def fence(self, x: Tensor) -> Tensor:
         """Marks a tensor that is about to meet learned weights. `lite.fences` reads and removes the marks.
@@ -53,11 +73,9 @@ class Target(NamedTuple):
 
     def loop(self, cell: keras.Layer) -> Loop:
         """The loop over whole sequences."""
-        if not self.is_tflite:
-            return tensorflow_loop
         # A loop of rotations is over chunks of steps already, and unrolling it would double the file.
-        if self.quantize or self.streaming or isinstance(cell, RotationRNNCell | RotationStack):
-            return tflite_loop
+        if not self.is_tflite or self.quantize or self.streaming or isinstance(cell, RotationRNNCell | RotationStack):
+            return self.plain_loop
         # LiteRT keeps a copy of the weights per unrolled step, and they should fit the cache together.
         unroll = int(np.clip(_CACHED_WEIGHTS // max(cell.count_params(), 1), 1, _MAX_UNROLL))
         return functools.partial(tflite_loop, unroll=unroll)

@@ -26,10 +26,15 @@ def _behind_fences(graph: Graph, inputs_are_behind: bool) -> set[Operator]:
     return operators
 
 
+def learned(file: File) -> set[Operator]:
+    """The operators that follow from a fence."""
+    return _behind_fences(file.graphs[0], inputs_are_behind=False)
+
+
 def remove(file: File) -> set[Operator]:
     """Takes the fences out, and returns the operators that followed from one."""
-    learned = _behind_fences(file.graphs[0], inputs_are_behind=False)
+    operators = learned(file)
     for graph in file.graphs:
         fences = [op for op in graph.subgraph.operators if _is_fence(graph, op)]
         reshapes.simplify(graph, copies=fences)
-    return learned
+    return operators

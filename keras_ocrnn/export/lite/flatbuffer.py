@@ -1,6 +1,6 @@
 """Reading and editing a TFLite file through LiteRT's schema classes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import flatbuffers
@@ -25,10 +25,21 @@ class Graph:
     def is_float(self, index: int) -> bool:
         return index >= 0 and self[index].type == schema.TensorType.FLOAT32
 
-    def value(self, index: int) -> np.ndarray | None:
-        """The content of a float tensor, if it is a constant."""
+    def is_flag(self, index: int) -> bool:
+        return index >= 0 and self[index].type == schema.TensorType.BOOL
+
+    def is_constant(self, index: int) -> bool:
         data = self.file.model.buffers[self[index].buffer].data
-        return None if data is None or not len(data) else np.frombuffer(data, np.float32).reshape(self[index].shape)
+        return data is not None and len(data) > 0
+
+    def content(self, index: int) -> np.ndarray:
+        """That of a constant."""
+        data, dtype = self.file.model.buffers[self[index].buffer].data, flatbuffer_utils.type_to_name(self[index].type)
+        return np.frombuffer(b"" if data is None else data, dtype.lower()).reshape(self[index].shape or ())
+
+    def value(self, index: int) -> np.ndarray | None:
+        """The content of a tensor, if it is a constant."""
+        return self.content(index) if self.is_constant(index) else None
 
     def add_tensor(
         self,
@@ -59,20 +70,36 @@ class Graph:
         self.subgraph.tensors.append(tensor)
         return len(self.subgraph.tensors) - 1
 
+    def add_shaped(self, dtype: DTypeLike, shape: Sequence[int], scale: float | None = None) -> int:
+        """A new tensor whose first axis grows with the batch. `shape` is that for the smallest."""
+        index = self.add_tensor(dtype, scale=scale)
+        self[index].shape, self[index].shapeSignature = list(shape), [-1, *shape[1:]][: len(shape)]
+        return index
+
     def add_op(self, name: str, inputs: list[int], outputs: list[int], options: object = None, version: int = 1) -> int:
         """Appends an operator, and returns its first output if it has one."""
-        op = schema.OperatorT()
-        op.opcodeIndex, op.inputs, op.outputs = self.file.opcode(name, version), inputs, outputs
-        if options is not None:
-            op.builtinOptions = options
-            op.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__.removesuffix("T"))
+        op = schema.OperatorT(outputs=outputs)
+        self.replace(op, name, inputs, options, version)
         self.subgraph.operators.append(op)
         return outputs[0] if outputs else -1
 
-    def replace(self, op: Operator, name: str, inputs: list[int], version: int = 1) -> None:
-        """Makes `op` another operator, without options, that writes the same output."""
-        op.opcodeIndex, op.inputs = self.file.opcode(name, version), inputs
-        op.builtinOptions, op.builtinOptionsType = None, schema.BuiltinOptions.NONE
+    def replace(self, op: Operator, name: str, inputs: list[int], options: object = None, version: int = 1) -> None:
+        """Makes `op` another operator that writes the same output."""
+        op.opcodeIndex, op.inputs, op.builtinOptions = self.file.opcode(name, version), inputs, options
+        kind = "NONE" if options is None else type(options).__name__.removesuffix("T")
+        op.builtinOptionsType = getattr(schema.BuiltinOptions, kind)
+
+    def reshaped(self, index: int, shape: Sequence[int]) -> int:
+        """Of a float tensor, with a shape as `add_shaped` takes it."""
+        inputs = [index, self.add_tensor(np.int32, value=[-1, *shape[1:]])]
+        return self.add_op("RESHAPE", inputs, [self.add_shaped(np.float32, shape)])
+
+    def copied(self, index: int) -> int:
+        """By padding with nothing, which every runtime and XNNPACK can do in every type."""
+        source, copy = self[index], self.add_tensor(np.float32, like=index)
+        self[copy].type, self[copy].quantization = source.type, source.quantization
+        nothing = self.add_tensor(np.int32, value=np.zeros((len(source.shape), 2)))
+        return self.add_op("PAD", [index, nothing], [copy], version=3 if source.type == schema.TensorType.INT16 else 1)
 
     def rewriting(self) -> Iterator[Operator]:
         """Yields each operator, and puts it back behind those that were added meanwhile."""
@@ -81,12 +108,13 @@ class Graph:
             yield op
             self.subgraph.operators.append(op)
 
-    def rename_output(self, place: int, index: int) -> None:
-        """Makes tensor `index` the output at that place, also in the signature."""
-        for entry in self.file.model.signatureDefs[0].outputs if self is self.file.graphs[0] else ():
-            if entry.tensorIndex == self.subgraph.outputs[place]:
+    def rename_port(self, side: str, place: int, index: int) -> None:
+        """Puts tensor `index` at that place among the `inputs` or `outputs`, also in the signature."""
+        ports = getattr(self.subgraph, side)
+        for entry in getattr(self.file.model.signatureDefs[0], side) if self is self.file.graphs[0] else ():
+            if entry.tensorIndex == ports[place]:
                 entry.tensorIndex = index
-        self.subgraph.outputs[place] = index
+        ports[place] = index
 
     def drop_unread_operators(self) -> None:
         """Keeps those whose outputs are needed, and those that have none and so act on a resource."""
@@ -114,6 +142,32 @@ class File:
     def ports(self, side: str) -> dict[str, int]:
         """The main graph's tensor for each name among the signature's `inputs` or `outputs`."""
         return {entry.name.decode(): entry.tensorIndex for entry in getattr(self.model.signatureDefs[0], side)}
+
+    def states(self) -> dict[int, int]:
+        """For the tensor of each state, that of its next value."""
+        outputs = self.ports("outputs")
+        return {
+            index: outputs[f"next_{name}"] for name, index in self.ports("inputs").items() if f"next_{name}" in outputs
+        }
+
+    def scales(self) -> dict[str, float]:
+        """What 1 stands for in each input and output that is quantised."""
+        found = {
+            name: self.graphs[0][i].quantization
+            for side in ("inputs", "outputs")
+            for name, i in self.ports(side).items()
+        }
+        return {name: float(q.scale[0]) for name, q in found.items() if q is not None and q.scale is not None}
+
+    def float_op_names(self) -> tuple[str, ...]:
+        """Of the operators that compute on floats, and do not only convert them."""
+        names = {
+            self.name(op)
+            for graph in self.graphs
+            for op in graph.subgraph.operators
+            if any(map(graph.is_float, (*op.inputs, *op.outputs)))
+        }
+        return tuple(sorted(names - {"QUANTIZE", "DEQUANTIZE"}))
 
     def put_in_order(self, side: str, names: Iterable[str]) -> None:
         """Numbers the `inputs` or `outputs` like `names`, for runtimes that know no signatures."""

@@ -37,6 +37,19 @@ def _concatenate_in_groups(graph: Graph, op: Operator) -> None:
         op.inputs = [graph.add_op("CONCATENATION", group, [joined], options), *op.inputs[_MOST_CONCATENATED:]]
 
 
+def _reversal_as_split(graph: Graph, op: Operator) -> None:
+    """It has had REVERSE_V2 only since 2025. The pairs of a rotation are swapped by one."""
+    (x, axes), tensor = op.inputs, graph[op.inputs[0]]
+    axis = graph.content(axes).item(0) % len(tensor.shape)
+    count = tensor.shape[axis]
+    if graph.is_float(x) and graph.content(axes).size == 1 and axis > 0 and 1 < count <= _MOST_CONCATENATED:
+        parts = [
+            graph.add_shaped(np.float32, [*tensor.shape[:axis], 1, *tensor.shape[axis + 1 :]]) for _ in range(count)
+        ]
+        graph.add_op("SPLIT", [graph.add_tensor(np.int32, value=axis), x], parts, schema.SplitOptionsT(count))
+        graph.replace(op, "CONCATENATION", parts[::-1], schema.ConcatenationOptionsT(axis))
+
+
 def respelled(content: bytes, inputs: Arrays) -> bytes:
     """Of the converter's float file. `inputs` are those of the smallest call."""
     file = File(content)
@@ -47,4 +60,6 @@ def respelled(content: bytes, inputs: Arrays) -> bytes:
             _any_as_maximum(main, op)
         elif file.name(op) == "CONCATENATION":
             _concatenate_in_groups(main, op)
+        elif file.name(op) == "REVERSE_V2":
+            _reversal_as_split(main, op)
     return file.pack()

@@ -1,5 +1,7 @@
 """Runs a float file on data, and records what its integer form needs to know of the values inside."""
 
+import copy
+import math
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -7,12 +9,20 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from keras_ocrnn.export.form import Runtime
-from keras_ocrnn.export.lite import fences, runtime
+from keras_ocrnn.export.lite import runtime
 from keras_ocrnn.export.lite.flatbuffer import File, Graph, Operator
 from keras_ocrnn.export.report import Arrays, ExportError
 
 _WIDEST_INPUT = 1024  # The moments of an input take the square of its width.
 _ROWS_PER_CALL = 4096
+_HEADROOM = 2  # Values saturate at this multiple of the largest that calibration saw.
+
+
+def range_for(peak: float) -> float:
+    """The magnitude at which 16 bits saturate. For what may be a count it is a power of two, which keeps that exact."""
+    if peak >= 1 and peak % 1 == 0:
+        return 2.0 ** math.ceil(math.log2(_HEADROOM * peak))
+    return max(_HEADROOM * peak, 1e-4)
 
 
 class Moments:
@@ -45,9 +55,11 @@ class Measurements(NamedTuple):
     moments: dict[bytes, Moments]  # By the content of the matrix, for dense products outside loops.
 
 
-def _watched(graph: Graph, operators: Collection[Operator]) -> list[int]:
+def _watched(graph: Graph, operators: Collection[Operator], with_ports: bool) -> list[int]:
     """The float tensors that these operators read or write, constants apart."""
-    indices = {i for op in graph.subgraph.operators if op in operators for i in (*op.inputs, *op.outputs)}
+    holders = [op for op in graph.subgraph.operators if op in operators]
+    holders += [graph.subgraph] * (with_ports and graph is graph.file.graphs[0])
+    indices = {i for holder in holders for i in (*holder.inputs, *holder.outputs)}
     return sorted(i for i in indices if graph.is_float(i) and graph.value(i) is None)
 
 
@@ -89,11 +101,13 @@ def _add_output(file: File, name: str, tensor: int) -> None:
     file.model.signatureDefs[0].outputs.append(entry)
 
 
-def measure(content: bytes, op_names: Collection[str], calibrate: Callable[[Runtime], None]) -> Measurements:
-    """Of the learned operators with these names, in a file that has its fences. `calibrate` runs it on the data."""
-    file = File(content)
-    operators, main = {op for op in fences.remove(file) if file.name(op) in op_names}, file.graphs[0]
-    watched = {n: tensors for n, graph in enumerate(file.graphs) if (tensors := _watched(graph, operators))}
+def measure(
+    file: File, operators: Collection[Operator], calibrate: Callable[[Runtime], None], with_ports: bool
+) -> Measurements:
+    """Around these operators, and perhaps at the inputs and outputs. `calibrate` runs the file on the data."""
+    file, operators = copy.deepcopy((file, operators))
+    main, states = file.graphs[0], file.states()
+    watched = {n: tensors for n, graph in enumerate(file.graphs) if (tensors := _watched(graph, operators, with_ports))}
     moments: dict[bytes, Moments] = {}
     by_output: dict[str, Moments] = {}
     for op in [op for op in main.subgraph.operators if op in operators and file.name(op) == "FULLY_CONNECTED"]:
@@ -115,9 +129,14 @@ def measure(content: bytes, op_names: Collection[str], calibrate: Callable[[Runt
         return outputs
 
     calibrate(recording)
-    if not all(np.isfinite(found).all() for found in (*peaks.values(), *(m.products() for m in moments.values()))):
+    if not all(np.isfinite(seen).all() for seen in (*peaks.values(), *(m.products() for m in moments.values()))):
         raise ExportError(
             "A value inside the model is NaN or infinite on `representative_data`, so it has no integer range."
         )
-    by_tensor = {number: dict(zip(watched[number], found.tolist(), strict=True)) for number, found in peaks.items()}
-    return Measurements([by_tensor.get(number, {}) for number in range(len(file.graphs))], moments)
+    by_tensor = {number: dict(zip(watched[number], seen.tolist(), strict=True)) for number, seen in peaks.items()}
+    found = Measurements([by_tensor.get(number, {}) for number in range(len(file.graphs))], moments)
+    # A state takes on every value that a call returns for it.
+    found.peaks[0] |= {
+        state: found.peaks[0][following] for state, following in states.items() if following in found.peaks[0]
+    }
+    return found

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
 from keras_ocrnn.export.lite.flatbuffer import Graph, Operator
 
@@ -42,7 +41,7 @@ def simplify(graph: Graph, copies: Collection[Operator]) -> None:
     outputs = graph.subgraph.outputs
     for place, index in enumerate(outputs):
         if index in same_as and same_as[index] not in (*graph.subgraph.inputs, *outputs):
-            graph.rename_output(place, same_as[index])
+            graph.rename_port("outputs", place, same_as[index])
     graph.drop_unread_operators()
 
 
@@ -72,13 +71,4 @@ def protect_from_overwriting(graph: Graph) -> None:
     for place, op in enumerate(graph.rewriting()):
         for side, index in enumerate(op.inputs[:2] if name(op) in _OVERWRITING else ()):
             if is_at_risk(index, place):
-                op.inputs[side] = _copy(graph, index)
-
-
-def _copy(graph: Graph, index: int) -> int:
-    """By padding with nothing, which every runtime and XNNPACK can do in every type."""
-    source = graph[index]
-    copy = graph.add_tensor(np.float32, like=index)
-    graph[copy].type, graph[copy].quantization = source.type, source.quantization
-    nothing = graph.add_tensor(np.int32, value=np.zeros((len(source.shape), 2)))
-    return graph.add_op("PAD", [index, nothing], [copy], version=3 if source.type == schema.TensorType.INT16 else 1)
+                op.inputs[side] = graph.copied(index)

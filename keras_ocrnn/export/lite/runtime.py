@@ -5,6 +5,8 @@ import re
 import tempfile
 from collections.abc import Iterator
 
+import keras
+import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
@@ -12,6 +14,14 @@ from keras_ocrnn.export.disk import plain_os_errors
 from keras_ocrnn.export.form import Runtime
 from keras_ocrnn.export.lite.flatbuffer import File
 from keras_ocrnn.export.report import Arrays, ExportError, latency_ms
+from ocrnn_runner import scales_of, to_levels
+
+
+def check_float32(model: keras.Model) -> None:
+    for other in (w for w in model.weights if w.dtype in ("float16", "bfloat16", "float64")):
+        raise ExportError(
+            f"TFLite and C need float32 or mixed-precision layers, and weight '{other.path}' is {other.dtype}."
+        )
 
 
 def convert(function: tf.types.experimental.ConcreteFunction) -> bytes:
@@ -48,8 +58,15 @@ def _interpreter(content: bytes, delegate: bool) -> Interpreter:
 
 
 def _caller(interpreter: Interpreter) -> Runtime:
+    """It takes and returns real numbers, also where the file has integers for them."""
     signature = interpreter.get_signature_runner()
-    return _failures_explained()(lambda inputs: signature(**inputs))
+    scales = scales_of(signature.get_input_details() | signature.get_output_details())
+
+    def converting(inputs: Arrays) -> Arrays:
+        outputs = signature(**{name: to_levels(array, scales.get(name)) for name, array in inputs.items()})
+        return outputs | {name: outputs[name] * np.float32(scales[name]) for name in outputs if name in scales}
+
+    return _failures_explained()(converting if scales else lambda inputs: signature(**inputs))
 
 
 def shapes_after(content: bytes, inputs: Arrays) -> dict[int, list[int]]:
@@ -73,5 +90,5 @@ def both_ways(content: bytes) -> dict[str, Runtime]:
 
 def latency(content: bytes, inputs: Arrays) -> float:
     interpreter = Interpreter(model_content=content, num_threads=1)
-    interpreter.get_signature_runner()(**inputs)  # Sizes and fills the inputs.
+    _caller(interpreter)(inputs)  # Sizes and fills the inputs.
     return latency_ms(interpreter.invoke)

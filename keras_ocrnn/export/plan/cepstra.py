@@ -51,6 +51,12 @@ def mel_power(layer: MFCC, frames: Tensor) -> Tensor:
     return _times(tf.reshape(real * real + imaginary * imaginary, (-1, len(bins))), filters)
 
 
+def _mel_power_by_fft(layer: MFCC, frames: Tensor) -> Tensor:
+    spectra = tf.signal.rfft(frames * layer.window)
+    real, imaginary = tf.math.real(spectra), tf.math.imag(spectra)
+    return _times(real * real + imaginary * imaginary, layer.filters)
+
+
 class _Frames(Sliding):
     """One frame for each hop. A span also holds the sample before the frame, for the pre-emphasis."""
 
@@ -64,7 +70,8 @@ class _Frames(Sliding):
 
     def apply(self, tick: Tick, steps: Tensor, start: int) -> Signal:
         layer, spans, count = self._layer, self.function(tf.cast(steps, tf.float32)), tick.count // self.stride
-        power = mel_power(layer, spans[:, 1:] - layer.preemphasis * spans[:, :-1])
+        transform = _mel_power_by_fft if tick.target.is_c else mel_power
+        power = transform(layer, spans[:, 1:] - layer.preemphasis * spans[:, :-1])
         power = tf.reshape(power, (-1, count, layer.mels))
         loudest, mask = tf.reduce_max(power, 2, keepdims=True), None
         if layer.causal:

@@ -26,7 +26,7 @@ def _swapped(mean: Call, head: Call) -> list[Call]:
 
     product = copy_of(dense, use_bias=False, bias=None, activation=None)
     narrow, pooled = (Wire((*wire.shape[:-1], dense.units), wire.dtype) for wire in (steps, mean.outputs[0]))
-    finisher = layers.Lambda(finish, dtype=dense.dtype_policy)
+    finisher = layers.Lambda(finish, name=dense.name, dtype=dense.dtype_policy)
     finisher.build(pooled.shape)
     return [
         Call(product, Arguments((steps,), {}), [narrow]),

@@ -17,16 +17,30 @@ from keras_ocrnn.export.plan.timing import Clock, Timing
 from keras_ocrnn.native.tensor import Tensor
 
 
-def _unpadded(layer: layers.Layer) -> Callable[[Tensor], Tensor]:
-    valid = copy_of(layer, padding="valid")
+def _unpadded(layer: layers.Layer, **changes: object) -> Callable[[Tensor], Tensor]:
+    valid = copy_of(layer, padding="valid", **changes)
     return lambda steps: type(layer).call(valid, tf.cast(steps, layer.compute_dtype))
+
+
+def _undilated(layer: layers.Layer) -> Callable[[Tensor], Tensor]:
+    """In 1D, with the taps of each output put in a row. TensorFlow's own way computes outputs that a call drops."""
+    (size,), (rate,) = layer.kernel_size, layer.dilation_rate
+    on_one, on_several = (_unpadded(layer, dilation_rate=(1,), strides=(stride,)) for stride in (1, size))
+
+    def convolve(steps: Tensor) -> Tensor:
+        count = steps.shape[1] - (size - 1) * rate
+        taps = tf.concat([steps[:, tap * rate : tap * rate + count] for tap in range(size)], 2)
+        return (on_one if count == 1 else on_several)(tf.reshape(taps, (-1, count * size, steps.shape[2])))
+
+    return convolve
 
 
 @built_in(layers.Conv1D, layers.SeparableConv1D, layers.DepthwiseConv1D)
 @built_in(layers.Conv2D, layers.SeparableConv2D, layers.DepthwiseConv2D)
 def _convolution(request: Request) -> Step | None:
     """In 2D, as on a spectrogram, time is the height."""
-    layer, valid = request.layer, _unpadded(request.layer)
+    layer = request.layer
+    valid = _undilated(layer) if len(layer.dilation_rate) == 1 < layer.dilation_rate[0] else _unpadded(layer)
     if layer.data_format != "channels_last":
         return None
     span, *across = ((size - 1) * rate + 1 for size, rate in zip(layer.kernel_size, layer.dilation_rate, strict=True))
@@ -46,21 +60,21 @@ class _Pooling(Sliding):
     def apply(self, tick: Tick, steps: Tensor, start: int) -> Signal:
         padded = self._padding(tick.clock.length)[0] > 0
         real = tick.real(start, start + steps.shape[1]) if padded else None
-        return Signal(self.function(steps) if real is None else self.without_padding(steps, real))
+        return Signal(self.function(steps) if real is None else self.without_padding(tick, steps, real))
 
-    def without_padding(self, steps: Tensor, real: Tensor) -> Tensor:
+    def without_padding(self, tick: Tick, steps: Tensor, real: Tensor) -> Tensor:
         raise NotImplementedError
 
 
 class _MaxPooling(_Pooling):
-    def without_padding(self, steps: Tensor, real: Tensor) -> Tensor:
+    def without_padding(self, tick: Tick, steps: Tensor, real: Tensor) -> Tensor:
         return self.function(where(real, steps, least(steps)))
 
 
 class _AveragePooling(_Pooling):
-    def without_padding(self, steps: Tensor, real: Tensor) -> Tensor:
-        shares = self.function(tf.expand_dims(tf.cast(real, steps.dtype), -1))
-        return self.function(steps) / tf.maximum(shares, 1 / self.span)
+    def without_padding(self, tick: Tick, steps: Tensor, real: Tensor) -> Tensor:
+        counts = self.function(tf.expand_dims(tf.cast(real, steps.dtype), -1)) * self.span
+        return tick.mean_of_real(self.function(steps), tf.maximum(counts, 1), self.span)
 
 
 def least(steps: Tensor) -> Tensor:

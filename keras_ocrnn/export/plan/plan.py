@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
@@ -11,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ocrnn.export.frozen.layers import Freezer, has_products
-from keras_ocrnn.export.frozen.loops import tensorflow_loop, tflite_loop
 
 # Importing these modules registers their rules.
 from keras_ocrnn.export.plan import cepstra, neighbours, recurrences, summaries, unknown  # noqa: F401
@@ -32,6 +32,16 @@ class Node(NamedTuple):
     site: Site
     step: Step | None = None  # `None` for a call that gets no sequence, and so runs whole.
     clock: Clock | None = None  # That of its sequences, once the earlier ones have waited for the latest.
+
+
+def _scope(number: int) -> str:
+    return f"ocrnn{number}call"
+
+
+def call_number(name: str) -> int | None:
+    """That of the node which made the tensor with this name, or keeps the state with this key."""
+    found = re.search(r"ocrnn(\d+)call", name)
+    return int(found[1]) if found else None
 
 
 def _is_block(layer: keras.Layer) -> bool:
@@ -151,7 +161,9 @@ class Plan:
         """`evaluate` takes the number of a call and its inputs."""
         signals = {wire: Signal(tf.convert_to_tensor(inputs[name])) for name, wire in self.inputs.items()}
         for number, call in enumerate(self._calls):
-            signals.update(zip(call.outputs, evaluate(number, [signals[wire] for wire in call.inputs]), strict=True))
+            with tf.name_scope(_scope(number)):
+                results = evaluate(number, [signals[wire] for wire in call.inputs])
+            signals.update(zip(call.outputs, results, strict=True))
         return signals
 
     def _run_sample(self) -> dict[Wire, Signal]:
@@ -170,7 +182,7 @@ class Plan:
     def advance(self, ledger: Ledger, inputs: Tensors) -> Tensors:
         """The outputs of one call. All sequences have a time axis."""
         target = self._freezer.target
-        tick = functools.partial(Tick, ledger, long_loop=tflite_loop if target.is_tflite else tensorflow_loop)
+        tick = functools.partial(Tick, ledger, target=target)
 
         def waited(name: str, signal: Signal, own: Timing, common: Timing) -> Signal:
             if isinstance(own, Clock) and isinstance(common, Clock):
@@ -183,10 +195,11 @@ class Plan:
                 return call.invoke(node.site.frozen, inputs)
             pairs = enumerate(zip(inputs, call.inputs, strict=True))
             inputs = [
-                waited(f"{number}/input {i}", signal, self.timings[wire], node.clock) for i, (signal, wire) in pairs
+                waited(f"{_scope(number)}/input {i}", signal, self.timings[wire], node.clock)
+                for i, (signal, wire) in pairs
             ]
             fence = target.fence if has_products(call.layer) else tf.identity
-            return node.step.advance(node.site, tick(str(number), node.clock, fence), inputs)
+            return node.step.advance(node.site, tick(_scope(number), node.clock, fence), inputs)
 
         signals = self._run(inputs, evaluate)
         return {

@@ -38,17 +38,16 @@ class Mean(_Reduction):
         self._heeds_mask = heeds_mask
 
     def reduce(self, tick: Tick, signal: Signal, earlier: int) -> Tensor:
+        slots = earlier + tick.count
         if signal.mask is None or not self._heeds_mask:
-            values, live = tick.zeroed(signal.values), tick.real(-earlier, tick.count)
+            values, count = tick.zeroed(signal.values), tick.real_count(slots)
         else:
             real = tick.real(0, tick.count)
             live = signal.mask if real is None else tf.logical_and(signal.mask, real)
-            values, live = where(live, signal.values), tick.recall("mask", live, earlier)
-        window = tick.recall("window", values, earlier)
-        if live is None:
-            return tf.reduce_mean(window, 1)
-        count = tf.maximum(tf.reduce_sum(tf.cast(live, window.dtype), 1), 1)
-        return tf.reduce_sum(window, 1) / tf.reshape(count, [-1] + [1] * (window.shape.rank - 2))
+            flags = tick.recall("mask", tf.cast(live, signal.values.dtype), earlier)
+            values, count = where(live, signal.values), tf.maximum(tf.reduce_sum(flags, 1, keepdims=True), 1)
+        mean = tf.reduce_mean(tick.recall("window", values, earlier), 1)
+        return mean if count is None else tick.mean_of_real(mean, count, slots)
 
 
 class Max(_Reduction):

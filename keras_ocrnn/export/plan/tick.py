@@ -8,13 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_ocrnn.export.frozen.loops import Loop, LoopBody
+from keras_ocrnn.export.frozen.target import Target
 from keras_ocrnn.export.plan.graph import Signal
 from keras_ocrnn.export.plan.timing import Clock
 from keras_ocrnn.export.report import ExportError, State, Tensors
 from keras_ocrnn.native.tensor import Tensor
 
 MAX_STATE_NUMBERS = 2**24
-_MAX_UNROLLED_STEPS = 64
+_MAX_UNROLLED_STEPS, _MAX_UNROLLED_STEPS_IN_C = 64, 2
 _COUNTER = "calls"
 
 
@@ -31,7 +32,7 @@ class Ledger:
         self._given, self.steps, self._rows = given, steps, rows
         self.states: dict[str, State] = {}
         self._written: Tensors = {}
-        self._calls_to_count = 0
+        self.calls_counted = 0
 
     def read(self, key: str, shape: tuple[int, ...], dtype: tf.DType, memory: float | None) -> Tensor:
         if math.prod(shape) > MAX_STATE_NUMBERS:
@@ -42,24 +43,28 @@ class Ledger:
     def write(self, key: str, value: Tensor) -> None:
         self._written[key] = value
 
-    def calls_reach(self, needed: np.ndarray) -> Tensor:
-        """Booleans `(batch, len(needed))`: whether that many calls have gone before this one."""
-        self._calls_to_count = max(self._calls_to_count, int(needed.max()))
+    def calls(self, enough: int) -> Tensor:
+        """`(batch, 1)`: how many calls have gone before this one, if they are fewer than `enough`."""
+        self.calls_counted = max(self.calls_counted, enough)
         calls = self.read(_COUNTER, (1,), tf.float32, memory=0)
         # The count stops once it has no more to tell, so that it stays exact on an endless stream.
-        self.write(_COUNTER, tf.minimum(calls + 1, self._calls_to_count))
-        return calls > (needed - 0.5).astype("float32")
+        self.write(_COUNTER, tf.minimum(calls + 1, self.calls_counted))
+        return calls
 
     def next_states(self) -> Tensors:
         return {key: self._written[key] for key in self.states}
+
+
+def _spread(leading: Tensor, values: Tensor) -> Tensor:
+    """A tensor that has only the first axes of `values`, in a shape that broadcasts against them."""
+    return tf.reshape(leading, [-1, *leading.shape[1:], *[1] * (values.shape.rank - leading.shape.rank)])
 
 
 def where(chosen: Tensor | None, values: Tensor, otherwise: Tensor | float = 0) -> Tensor:
     """`values` where `chosen`, which has only their leading axes. `None` chooses all."""
     if chosen is None:
         return values
-    spread = tf.reshape(chosen, [-1, *chosen.shape[1:], *[1] * (values.shape.rank - chosen.shape.rank)])
-    return tf.where(spread, values, tf.cast(otherwise, values.dtype))
+    return tf.where(_spread(chosen, values), values, tf.cast(otherwise, values.dtype))
 
 
 class Tick:
@@ -68,11 +73,12 @@ class Tick:
     Attributes:
         clock: That of the step's input.
         count: The number of that input's steps in a call.
+        target: What is being written.
         fence: Marks a tensor as an input of the layer's weights, if it has any.
     """
 
-    def __init__(self, ledger: Ledger, name: str, clock: Clock, fence: Callable[[Tensor], Tensor], long_loop: Loop):
-        self._ledger, self._name, self._long_loop = ledger, name, long_loop
+    def __init__(self, ledger: Ledger, name: str, clock: Clock, fence: Callable[[Tensor], Tensor], target: Target):
+        self._ledger, self._name, self.target = ledger, name, target
         self.clock, self.fence = clock, fence
         self.count = int(ledger.steps / clock.period)
         self._loops = itertools.count()
@@ -80,7 +86,26 @@ class Tick:
     def real(self, start: int, stop: int) -> Tensor | None:
         """Which slots, counted from this call's first, hold one of Keras's steps. `None` if all always do."""
         needed = -((np.arange(start, stop) - self.clock.lag) // self.count)
-        return self._ledger.calls_reach(needed) if needed.max() > 0 else None
+        if needed.max() <= 0:
+            return None
+        return self._ledger.calls(int(needed.max())) > (np.maximum(needed, 0) - 1).astype("float32")
+
+    def real_count(self, slots: int) -> Tensor | None:
+        """`(batch, 1)`: how many of the latest slots are real, and at least one. `None` if all always are."""
+        needed = math.ceil((slots + self.clock.lag) / self.count) - 1
+        if needed <= 0:
+            return None
+        arrived = self._ledger.calls(needed) * self.count + (self.count - self.clock.lag)
+        return tf.minimum(tf.maximum(arrived, 1), slots)
+
+    def mean_of_real(self, mean: Tensor, count: Tensor, slots: int) -> Tensor:
+        """From the mean of so many slots, of which `count` are real and the others zero. That is at least one."""
+        if self.target.can_divide:
+            return mean * _spread(slots / count, mean)
+        # The factor comes from a table, as two square roots: 16 bits could not hold all of its range finely enough.
+        counts = np.arange(1, slots + 1, dtype="float32")
+        root = tf.reduce_max(tf.where(counts + 0.5 > tf.expand_dims(count, -1), np.sqrt(slots / counts), 0), -1)
+        return mean * _spread(root, mean) * _spread(root, mean)
 
     def zeroed(self, values: Tensor) -> Tensor:
         """With zeros in the slots before Keras's first step."""
@@ -129,7 +154,8 @@ class Tick:
                 output, new = step(inputs[:-1], old)
                 return output, [where(inputs[-1], *pair) for pair in zip(new, old, strict=True)]
 
-            loop = _unrolled if self.count <= _MAX_UNROLLED_STEPS else self._long_loop
+            most_unrolled = _MAX_UNROLLED_STEPS_IN_C if self.target.is_c else _MAX_UNROLLED_STEPS
+            loop = _unrolled if self.count <= most_unrolled else self.target.plain_loop
             body, sequences = (step, sequences) if real is None else (gated, [*sequences, real])
             outputs, state = loop(body, sequences, state, collect)
             for i, value in enumerate(state):
