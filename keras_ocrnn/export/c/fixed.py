@@ -117,9 +117,20 @@ class FixedPoint(Floating):
     def _times(self, a: View, b: View) -> View:
         slack = _SLACK if a.constant is not None or b.constant is not None else _SLACK_OF_A_FACTOR
         a, b = self._operand(a, slack), self._operand(b, slack)
-        (first, first_exponent), (second, second_exponent) = self._factor(a), self._factor(b)
-        result = Fixed(first_exponent + second_exponent + 32, _bound(a) * _bound(b))
-        return self.builder.map("high_half({0}, {1})", INT32, first, second)._replace(fixed=result)
+        wide, other = (b, a) if a.node.dtype == INT16 else (a, b)
+        first, exponent = self._factor(wide)
+        if other.fixed and other.node.dtype == INT16:
+            product, exponent = (
+                self.builder.map("high_of_48({0}, {1})", INT32, first, other),
+                exponent + other.fixed.exponent + 16,
+            )
+        else:
+            second, other_exponent = self._factor(other)
+            product, exponent = (
+                self.builder.map("high_half({0}, {1})", INT32, first, second),
+                exponent + other_exponent + 32,
+            )
+        return product._replace(fixed=Fixed(exponent, _bound(a) * _bound(b)))
 
     def _over(self, a: View, b: View) -> View:
         """The divisor has 16 bits, so it must not come near zero."""

@@ -18,6 +18,12 @@ _HELPERS = {
 #else
 #define INLINE static inline
 #endif""",
+    "UNROLLED": """
+#if defined(__GNUC__) && __GNUC__ >= 8
+#define UNROLLED _Pragma("GCC unroll 2")
+#else
+#define UNROLLED
+#endif""",
     "multiply_add": """
 #if defined(__GNUC__) && (defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA))
 #define multiply_add(a, b, c) __builtin_fmaf(a, b, c)
@@ -42,6 +48,16 @@ INLINE int16_t to_int16(float x) {
   return (int16_t)(x > 0 ? 32767 : x < 0 ? -32767 : 0);
 }""",
     "high_half": "INLINE int32_t high_half(int32_t a, int32_t b) { return (int32_t)((int64_t)a * b >> 32); }",
+    "high_of_48": """
+#if defined(__GNUC__) && defined(__ARM_FEATURE_DSP)
+INLINE int32_t high_of_48(int32_t a, int16_t b) {
+  int32_t result;
+  __asm__("smulwb %0, %1, %2" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+#else
+INLINE int32_t high_of_48(int32_t a, int16_t b) { return (int32_t)((int64_t)a * b >> 16); }
+#endif""",
     "round_shift": "INLINE int32_t round_shift(int32_t a, int bits) { return ((a >> (bits - 1)) + 1) >> 1; }",
     "SATURATE": """
 /* The nearest integer of so many bits. */
@@ -78,8 +94,6 @@ INLINE int32_t add_quad(int32_t sum, const int8_t *w, const int16_t *x) {
   return sum + (int32_t)w[0] * x[0] + (int32_t)w[2] * x[1] + (int32_t)w[1] * x[2] + (int32_t)w[3] * x[3];
 }
 #endif""",
-    **{f"product_{rows}": products.float_kernel(rows) for rows in range(1, products.FLOAT_ROWS + 1)},
-    **{f"product_int_{rows}": products.integer_kernel(rows) for rows in range(1, products.INTEGER_ROWS + 1)},
     "banded_product": """
 /* y = w x, where each row has weights only from one column up to another. */
 static void banded_product(const float *w, const int32_t *bands, int rows, const float *x, float *y) {
@@ -106,14 +120,20 @@ static void slide(float *ring, float *sums, int32_t *oldest, int32_t length, int
   }
 }""",
     "slide_int": """
-/* Puts new rows into a ring, and keeps the sum of each column. */
-static void slide_int(int16_t *ring, int32_t *sums, int32_t *oldest, int32_t length, int width, int rows, const int16_t *x) {
+/* Puts new rows into a ring, and keeps the sum of each column. The ring has only the high bytes. What they leave out is
+ * carried on to the next row, so a sum is off by at most one such remainder. */
+static void slide_int(int8_t *ring, int32_t *sums, int32_t *oldest, int32_t length, int width, int rows,
+                      const int16_t *x) {
+  int32_t *const carried = sums + width;
   for (; rows > 0; rows--, x += width) {
-    int16_t *const row = ring + *oldest * width;
+    int8_t *const row = ring + *oldest * width;
     *oldest = *oldest + 1 < length ? *oldest + 1 : 0;
     for (int i = 0; i < width; i++) {
-      sums[i] += (int32_t)x[i] - row[i];
-      row[i] = x[i];
+      const int32_t value = smaller_int(larger_int(x[i], -127 * 256), 127 * 256);
+      const int32_t high = (value + carried[i] + 128) >> 8;
+      carried[i] += value - high * 256;
+      sums[i] += value - (int32_t)row[i] * 256;
+      row[i] = (int8_t)high;
     }
   }
 }""",
@@ -164,7 +184,11 @@ typedef char shifts_keep_the_sign[-1 >> 1 == -1 ? 1 : -1];"""
 
 def used_by(code: str) -> list[str]:
     """The definitions that these statements need."""
-    definitions: list[str] = []
+    definitions = [
+        (products.integer_kernel if kind else products.float_kernel)(int(rows), int(columns))
+        for kind, rows, columns in dict.fromkeys(re.findall(r"\bproduct(_int)?_(\d+)x(\d+)\(", code))
+    ]
+    code += "".join(definitions)
     for name, definition in reversed(_HELPERS.items()):
         if re.search(rf"(?<![\w>]){name}[( ](?!\*/)", code):
             definitions.insert(0, definition.strip())

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_ocrnn.export.c.builder import Builder
 from keras_ocrnn.export.c.floating import OPERATIONS
-from keras_ocrnn.export.c.program import FLOAT, INT16, INT32, Call, Member, Node, Reduce, Store, View
+from keras_ocrnn.export.c.program import FLOAT, INT8, INT16, INT32, Call, Member, Node, Reduce, Store, View
 from keras_ocrnn.export.c.schedule import needed, readers_of
 
 
@@ -39,11 +39,11 @@ def _is_sum_over_time(node: Node, joined: Node, new_numbers: int) -> bool:
 def _as_ring(builder: Builder, state: Node, joined: Node, total: Node) -> Call:
     """`joined` is left with the new steps alone, and the call that is returned takes the place of `total`."""
     width, earlier, in_floats = total.size, state.size, state.dtype == FLOAT
-    state.size, joined.size = joined.size, joined.size - earlier
+    state.dtype, state.size, joined.size = FLOAT if in_floats else INT8, joined.size, joined.size - earlier
     for store in joined.arrays:
         assert isinstance(store, Store)
         store.places = store.places - earlier
-    sums = Member(dtype=total.dtype, size=width * (2 if in_floats else 1), label=f"{state.label}_sums")
+    sums = Member(dtype=total.dtype, size=2 * width, label=f"{state.label}_sums")
     oldest = Member(dtype=INT32, size=1, label=f"{state.label}_oldest")
     kernel, sizes = "slide" if in_floats else "slide_int", f"{state.size // width}, {width}, {joined.size // width}"
     call = Call(

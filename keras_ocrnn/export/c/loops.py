@@ -19,9 +19,10 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 
 def wrapped(counters: Sequence[Counter], body: list[str]) -> list[str]:
-    """`body` inside a loop for each counter."""
-    for name, count in reversed(counters):
-        body = [f"for (int {name} = 0; {name} < {count}; {name}++) {{", *indented(body), "}"]
+    """`body` inside a loop for each counter. The two units of a plane are worth unrolling."""
+    for depth, (name, rounds) in enumerate(reversed(counters)):
+        hint = "UNROLLED " if (depth, rounds) == (0, 2) and len(counters) > 1 else ""
+        body = [f"{hint}for (int {name} = 0; {name} < {rounds}; {name}++) {{", *indented(body), "}"]
     return body
 
 
@@ -37,14 +38,12 @@ def _runs(places: np.ndarray) -> Iterable[int]:
         yield length
 
 
-def _is_pair_swap(places: np.ndarray) -> bool:
-    return len(places) > 2 and np.array_equal(places - places[1], np.arange(len(places)) ^ 1)
-
-
 def _sum(terms: Iterable[tuple[str, int]], start: int) -> str:
-    parts = [name if abs(step) == 1 else f"{abs(step)} * {name}" for name, step in terms if step > 0]
+    parts = [name if step == 1 else f"{abs(step)} * {name}" for name, step in terms if step > 0]
     parts += [str(start)] if start or not parts else []
-    return " - ".join([" + ".join(parts), *(f"{-step} * {name}" for name, step in terms if step < 0)])
+    return " - ".join(
+        [" + ".join(parts), *(name if step == -1 else f"{-step} * {name}" for name, step in terms if step < 0)]
+    )
 
 
 class Nest:
@@ -65,7 +64,7 @@ class Nest:
         self, patterns: Sequence[np.ndarray], table: Callable[[np.ndarray], str], inner: int = 1, prefix: str = ""
     ) -> None:
         self._table, lengths = table, {1, inner, len(patterns[0])}
-        for run in (run for places in patterns if not _is_pair_swap(places) for run in _runs(places)):
+        for run in (run for places in patterns for run in _runs(places)):
             if len(lengths) <= len(_COUNTERS) and all(max(run, other) % min(run, other) == 0 for other in lengths):
                 lengths.add(run)
         ordered = sorted(lengths, reverse=True)
@@ -79,8 +78,4 @@ class Nest:
         regular = places[0] + sum(map(np.multiply, np.indices(self._shape, sparse=True), steps))
         if np.array_equal(np.ravel(regular), places):
             return _sum([(c.name, step) for c, step in zip(self.counters, steps, strict=True)], int(places[0]))
-        flat = self.place(np.arange(len(places)))
-        if _is_pair_swap(places):
-            partner = f"{flat if len(self.counters) == 1 else f'({flat})'} ^ 1"
-            return f"({partner}) + {places[1]}" if places[1] else partner
-        return f"{self._table(places)}[{flat}]"
+        return f"{self._table(places)}[{self.place(np.arange(len(places)))}]"

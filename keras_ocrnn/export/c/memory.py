@@ -34,6 +34,7 @@ class Memory:
     def __init__(self, taken: Collection[str]) -> None:
         self._taken, self.statement = set(taken), 0
         self.constants: dict[Constant, str] = {}
+        self._by_content: dict[tuple[np.dtype, bytes], Constant] = {}
         self.members: list[Member] = []
         self.ports: set[Port] = set()
         self.leases: dict[Node, Lease] = {}
@@ -53,6 +54,7 @@ class Memory:
             self.members += [node] * (node not in self.members)
             return f"state->{node.label}"
         if isinstance(node, Constant):
+            node = self._by_content.setdefault((node.dtype, node.values.tobytes()), node)
             if node not in self.constants:
                 self.constants[node] = self._new_name(f"{node.label}_table")
             return self.constants[node]

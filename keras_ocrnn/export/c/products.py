@@ -9,52 +9,54 @@ from collections.abc import Callable
 import numpy as np
 
 from keras_ocrnn.export.c.builder import Builder, pointer
+from keras_ocrnn.export.c.loops import indented
 from keras_ocrnn.export.c.program import FLOAT, INT8, INT32, View
 
 # As many sums as a Cortex-M4 has registers for.
-FLOAT_ROWS, INTEGER_ROWS = 16, 4
+_FLOAT_ROWS, _INTEGER_ROWS = 16, 4
+_QUADS_PER_ROUND = 4
 _SPARSE = 0.25  # A matrix whose rows have their weights within this share of the columns skips the rest.
 
 
-def _for_each_row(rows: int, line: str, indent: int) -> str:
-    return "\n".join(" " * indent + line.replace("#", str(row)).replace("@", str(4 * row)) for row in range(rows))
+def _for_each_row(rows: int, line: str) -> list[str]:
+    return [line.replace("#", str(row)) for row in range(rows)]
 
 
-def float_kernel(rows: int) -> str:
-    return f"""
-/* y = w x, for blocks of {rows} rows. */
-static void product_{rows}(const float *w, int blocks, int columns, const float *x, float *y) {{
-  const float *const end = x + columns;
-  for (; blocks > 0; blocks--, y += {rows}) {{
-    const float *next = x;
-{_for_each_row(rows, "float y# = 0;", 4)}
-    do {{
-      const float value = *next++;
-{_for_each_row(rows, "y# = multiply_add(w[#], value, y#);", 6)}
-      w += {rows};
-    }} while (next != end);
-{_for_each_row(rows, "y[#] = y#;", 4)}
-  }}
-}}"""
+def _kernel(heading: str, signature: str, rows: int, sum_type: str, adding: list[str]) -> str:
+    block = [*_for_each_row(rows, f"{sum_type} y# = 0;"), *adding, *_for_each_row(rows, "y[#] = y#;")]
+    loop = [f"for (; blocks > 0; blocks--, y += {rows}) {{", *indented(block), "}"]
+    return "\n".join([f"/* {heading} */", f"static void {signature} {{", *indented(loop), "}"])
 
 
-def integer_kernel(rows: int) -> str:
-    return f"""
-/* y = w x, for blocks of {rows} rows. The weights are small enough that no sum can overflow. */
-static void product_int_{rows}(const int8_t *w, int blocks, int columns, const int16_t *x, int32_t *y) {{
-  const int16_t *const quads_end = x + (columns & ~3);
-  for (; blocks > 0; blocks--, y += {rows}) {{
-    const int16_t *next = x;
-{_for_each_row(rows, "int32_t y# = 0;", 4)}
-    for (; next != quads_end; next += 4, w += {4 * rows}) {{
-{_for_each_row(rows, "y# = add_quad(y#, w + @, next);", 6)}
-    }}
-    for (int left = columns & 3; left > 0; left--, next++, w += {rows}) {{
-{_for_each_row(rows, "y# += (int32_t)w[#] * *next;", 6)}
-    }}
-{_for_each_row(rows, "y[#] = y#;", 4)}
-  }}
-}}"""
+def float_kernel(rows: int, columns: int) -> str:
+    column = ["const float value = *next;", *_for_each_row(rows, "y# = multiply_add(w[#], value, y#);")]
+    adding = [f"for (const float *next = x; next != x + {columns}; next++, w += {rows}) {{", *indented(column), "}"]
+    signature = f"product_{rows}x{columns}(const float *w, int blocks, const float *x, float *y)"
+    return _kernel(f"y = w x, for blocks of {rows} rows.", signature, rows, "float", adding)
+
+
+def integer_kernel(rows: int, columns: int) -> str:
+    def quads(count: int, inputs: str, start: int) -> list[str]:
+        return [
+            f"y{row} = add_quad(y{row}, {pointer('w', 4 * (quad * rows + row))}, {pointer(inputs, start + 4 * quad)});"
+            for quad in range(count)
+            for row in range(rows)
+        ]
+
+    rest, adding = columns % (4 * _QUADS_PER_ROUND), []
+    if looped := columns - rest:
+        steps = f"next += {4 * _QUADS_PER_ROUND}, w += {4 * _QUADS_PER_ROUND * rows}"
+        adding = [
+            f"for (const int16_t *next = x; next != x + {looped}; {steps}) {{",
+            *indented(quads(_QUADS_PER_ROUND, "next", 0)),
+            "}",
+        ]
+    adding += quads(rest // 4, "x", looped)
+    for column in range(rest & ~3, rest):
+        adding += [f"y{row} += (int32_t)w[{column * rows + row}] * x[{looped + column}];" for row in range(rows)]
+    adding += [f"w += {rest * rows};"] * (rest > 0)
+    signature = f"product_int_{rows}x{columns}(const int8_t *w, int blocks, const int16_t *x, int32_t *y)"
+    return _kernel(f"y = w x, for blocks of {rows} rows. No sum can overflow.", signature, rows, "int32_t", adding)
 
 
 def _by_quads(block: np.ndarray) -> np.ndarray:
@@ -66,15 +68,15 @@ def _by_quads(block: np.ndarray) -> np.ndarray:
 
 def _in_blocks(builder: Builder, x: View, matrix: np.ndarray, lay_out: Callable[[np.ndarray], np.ndarray]) -> View:
     kernel, height, dtype = (
-        ("product_int", INTEGER_ROWS, INT32) if matrix.dtype == INT8 else ("product", FLOAT_ROWS, FLOAT)
+        ("product_int", _INTEGER_ROWS, INT32) if matrix.dtype == INT8 else ("product", _FLOAT_ROWS, FLOAT)
     )
     (rows, columns), (blocks, rest) = matrix.shape, divmod(len(matrix), height)
     weights = builder.constant(np.concatenate([lay_out(matrix[i : i + height]) for i in range(0, rows, height)]))
 
     def calls(row: str, result: str) -> list[str]:
         done = rows - rest
-        whole = f"{kernel}_{height}({{0}}, {blocks}, {columns}, {row}, {result});"
-        last = f"{kernel}_{rest}({pointer('{0}', done * columns)}, 1, {columns}, {row}, {pointer(result, done)});"
+        whole = f"{kernel}_{height}x{columns}({{0}}, {blocks}, {row}, {result});"
+        last = f"{kernel}_{rest}x{columns}({pointer('{0}', done * columns)}, 1, {row}, {pointer(result, done)});"
         return [whole] * (blocks > 0) + [last] * (rest > 0)
 
     return builder.over_rows(calls, [weights], x, dtype, rows)

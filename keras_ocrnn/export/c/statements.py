@@ -41,16 +41,22 @@ def _filled(template: str, arguments: Sequence[_Expression]) -> _Expression:
     return _Expression(re.sub(r"\{(\d)\}", argument, template), not is_simple)
 
 
+def _is_count(x: View) -> bool:
+    """Whether each number equals its place, so that no table is needed."""
+    return x.node.dtype == INT32 and x.constant is not None and np.array_equal(x.constant, x.index)
+
+
 class _Loop:
     """The statements of nodes that share a loop."""
 
     def __init__(self, group: list[Node], readers: dict[Node, list[Node]], memory: Memory) -> None:
-        self._memory, self._label = memory, group[-1].label
+        self._memory, self._label = memory, group[0].label
         self._values: dict[Node, _Expression] = {}
         self._body: list[str] = []
         self._in_order = np.arange(group[0].operands[0].index.size)
         reduction = next((node for node in group if isinstance(node, Reduce)), None)
         run = len(self._in_order) // reduction.size if reduction else 1
+        self._interleave_tables(group)
         read = [x for node in group for x in node.operands if x.node not in group and self._uniform(x) is None]
         patterns = [*(x.index for x in read), *(node.places for node in group if isinstance(node, Store))]
         self._nest = Nest([self._in_order, *patterns], self._table, inner=run)
@@ -78,6 +84,24 @@ class _Loop:
         values = x.constant
         return None if values is None or (values != values[0]).any() else literal(values[0], values.dtype)
 
+    def _interleave_tables(self, group: list[Node]) -> None:
+        """Puts the integer constants of each round side by side. A Cortex-M lacks the registers for a pointer to each."""
+        slots = [
+            (node, place)
+            for node in group
+            for place, x in enumerate(node.operands)
+            if x.node.dtype == INT32
+            and x.constant is not None
+            and x.is_whole_node
+            and not _is_count(x)
+            and not self._uniform(x)
+        ]
+        if len(slots) > 1:
+            values = np.stack([np.asarray(node.operands[place].constant) for node, place in slots], 1).ravel()
+            table = Constant(dtype=INT32, size=values.size, label=self._label, values=values)
+            for column, (node, place) in enumerate(slots):
+                node.operands[place] = View(table, self._in_order * len(slots) + column)
+
     def _table(self, places: np.ndarray) -> str:
         values = table_of(places)
         return self._memory.name(Constant(dtype=values.dtype, size=values.size, label=self._label, values=values))
@@ -88,7 +112,7 @@ class _Loop:
     def _read(self, x: View) -> _Expression:
         if text := self._uniform(x):
             return _Expression(text, is_compound=text.startswith("-"))
-        if x.node.dtype == INT32 and x.constant is not None and np.array_equal(x.constant, x.index):
+        if _is_count(x):
             place = self._nest.place(x.index)
             return _Expression(place, is_compound=" " in place)
         return _Expression(self._entry(x.node, x.index))

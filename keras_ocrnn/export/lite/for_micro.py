@@ -1,5 +1,7 @@
 """Spells a streaming file so that TFLite Micro can run it too."""
 
+import math
+
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
@@ -8,6 +10,7 @@ from keras_ocrnn.export.lite.flatbuffer import File, Graph, Operator
 from keras_ocrnn.export.report import Arrays
 
 _MOST_CONCATENATED = 10
+_POOLING = {"REDUCE_MAX": "MAX_POOL_2D", "MEAN": "AVERAGE_POOL_2D", "SUM": "AVERAGE_POOL_2D"}
 
 
 def _write_true_shapes(graph: Graph, shapes: dict[int, list[int]]) -> None:
@@ -50,6 +53,28 @@ def _reversal_as_split(graph: Graph, op: Operator) -> None:
         graph.replace(op, "CONCATENATION", parts[::-1], schema.ConcatenationOptionsT(axis))
 
 
+def _reduction_as_pooling(graph: Graph, op: Operator, name: str) -> None:
+    """Its reductions are ten times slower, and not all take integers. The width is where NPUs take long filters."""
+    shape = graph[op.inputs[0]].shape
+    axes = np.unique(graph.content(op.inputs[1]) % max(len(shape), 1))
+    if not len(axes) or axes[0] == 0 or axes[-1] - axes[0] >= len(axes):
+        return
+    before, run, after = (
+        math.prod(part) for part in (shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :])
+    )
+    image = graph.reshaped(op.inputs[0], [1, before, run, after])
+    options = schema.Pool2DOptionsT(schema.Padding.VALID, strideW=1, strideH=1, filterWidth=run, filterHeight=1)
+    pooled = graph.add_op(_POOLING[name], [image], [graph.add_shaped(np.float32, [1, before, 1, after])], options)
+    if name == "SUM":
+        pooled = graph.add_op(
+            "MUL",
+            [pooled, graph.add_tensor(np.float32, value=run)],
+            [graph.add_tensor(np.float32, pooled)],
+            schema.MulOptionsT(),
+        )
+    graph.replace(op, "RESHAPE", [pooled, graph.add_tensor(np.int32, value=[-1, *graph[op.outputs[0]].shape[1:]])])
+
+
 def respelled(content: bytes, inputs: Arrays) -> bytes:
     """Of the converter's float file. `inputs` are those of the smallest call."""
     file = File(content)
@@ -62,4 +87,7 @@ def respelled(content: bytes, inputs: Arrays) -> bytes:
             _concatenate_in_groups(main, op)
         elif file.name(op) == "REVERSE_V2":
             _reversal_as_split(main, op)
+    for op in main.rewriting():
+        if (name := file.name(op)) in _POOLING and main.is_float(op.outputs[0]) and main.is_constant(op.inputs[1]):
+            _reduction_as_pooling(main, op, name)
     return file.pack()
