@@ -23,6 +23,11 @@ lint: .venv/.test
 	$(BIN)/pip install -e .
 	touch $@
 
+# The runtime of 32-bit Raspberry Pis and Arm's NPU compiler, for the tests. The first needs NumPy 1 and Python 3.11.
+.venv/devices: | .venv/.test
+	$(PYTHON) -m venv $@
+	$@/bin/pip install "ethos-u-vela>=5.3,<6" "numpy<2" tflite-runtime==2.14.0 || (rm -r $@ && false)
+
 .venv/.test: setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -e ".[$(TEST_EXTRAS)]"

@@ -1,4 +1,4 @@
-"""Runs a streaming TFLite file from keras-ocrnn. Needs only NumPy and LiteRT or tflite-runtime: copy it to the device."""
+"""Runs keras-ocrnn's streaming TFLite files. Copy it to the device: it needs NumPy, and LiteRT or tflite-runtime."""
 
 import json
 import os

@@ -11,7 +11,8 @@ def _in_eight_bits(function, examples):
     converter.representative_dataset = lambda: examples
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
     converter.inference_input_type = converter.inference_output_type = tf.int8
-    converter._experimental_disable_per_channel_quantization_for_dense_layers = True  # The faster and smaller form.
+    # One scale per matrix is the faster and smaller form, and the converter has no public switch for it.
+    converter._experimental_disable_per_channel_quantization_for_dense_layers = True
     return converter.convert()
 
 
@@ -37,7 +38,7 @@ def gru(model, x):
 
 
 def fused_lstm(model, x):
-    """Of an LSTM and a Dense head. The converter fuses a function with these attributes, which Keras 3 no longer sets."""
+    """Of an LSTM and a Dense head. The converter fuses a function with these attributes, which Keras 3 omits."""
     layer, head = model.layers
 
     @tf.function(experimental_attributes={"api_implements": "lstm_peer", "time_major": False, "go_backwards": False})

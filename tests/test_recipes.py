@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -117,6 +118,12 @@ def test_vital_signs_scale_their_rates_with_the_speed(recipe, tmp_path):
 def test_activity_on_noise(recipe, series):
     rows = recipe("activity", series, "--publish", series / "published")
     assert rows[2:] == ["most frequent class", "Keras", "model.tflite", "step.tflite", "step_int8.tflite"]
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="Needs a C compiler.")
+def test_small_activity_on_noise(recipe, series):
+    rows = recipe("small_activity", series, "--cells", "RotationStack(24)", "--seeds", 1)
+    assert rows[2:] == ["most frequent class", "RotationStack(24)"]
 
 
 def test_retraction_gap(recipe):

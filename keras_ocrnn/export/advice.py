@@ -1,13 +1,14 @@
 """The message of a failed check. It finds out the cause, and says what helps against that one."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from keras_ocrnn.export.check import Mismatch
-from keras_ocrnn.export.form import Form, Runtime
+from keras_ocrnn.export.form import Form
 from keras_ocrnn.export.frozen.target import Target
-from keras_ocrnn.export.report import ExportError, relative_error
+from keras_ocrnn.export.report import Arrays, ExportError, relative_error
 
 _FINER_MODES = {"int8": '`quantize="dynamic"`', "dynamic": '`quantize="float16"`', "float16": "`quantize=None`"}
 
@@ -46,8 +47,10 @@ def _for_float(form: Form, mismatch: Mismatch, error: float) -> str:
     return "Rounding does not explain it. Look for a layer of your own that computes something else when it is traced."
 
 
-def explained(mismatch: Mismatch, form: Form, target: Target, unquantized: Runtime | None = None) -> ExportError:
-    """`unquantized` runs the file as it was before its quantisation."""
+def explained(
+    mismatch: Mismatch, form: Form, target: Target, in_float: Callable[[Arrays], Arrays] | None = None
+) -> ExportError:
+    """`in_float` gives the outputs of an export without quantisation."""
     error, tolerance = max(mismatch.errors.values()), mismatch.tolerance
     distance = f"by {error:.2g} of its largest value" if math.isfinite(error) else "by NaN, infinity or its shape"
     where = f" on a stream of {mismatch.stream_steps:,} steps" if mismatch.stream_steps else ""
@@ -58,8 +61,8 @@ def explained(mismatch: Mismatch, form: Form, target: Target, unquantized: Runti
     if min(mismatch.errors.values()) <= min(tolerance, error / 10):
         wrong = max(mismatch.errors, key=mismatch.errors.__getitem__)
         return ExportError(f"{message} It is wrong only in {wrong}, so the fault is the runtime's. Try another mode.")
-    if target.quantize and unquantized:
-        found = form.play(unquantized, mismatch.batch)[mismatch.output]
+    if target.quantize and in_float:
+        found = in_float(mismatch.batch)[mismatch.output]
         float_error = relative_error(found, form.expected(mismatch.batch)[mismatch.output])
         if float_error < min(error / 3, tolerance + 1e-4):
             return ExportError(f"{message} {_for_quantized(form, mismatch, target)}")

@@ -8,13 +8,12 @@ from pathlib import Path
 
 import keras
 
-from keras_ocrnn.export.advice import explained
 from keras_ocrnn.export.c import operators, trial
 from keras_ocrnn.export.c.files import Code
 from keras_ocrnn.export.c.lifting import Lifter
 from keras_ocrnn.export.calibration import calibrate, check_quantization
 from keras_ocrnn.export.check import Mismatch, Tolerances, check
-from keras_ocrnn.export.frozen.layers import Freezer
+from keras_ocrnn.export.converted import Converted
 from keras_ocrnn.export.frozen.target import Target
 from keras_ocrnn.export.lite import fences, measuring, regions, runtime
 from keras_ocrnn.export.lite.flatbuffer import File, Graph, Operator
@@ -139,20 +138,21 @@ def to_c(
         new_output(header, overwrite) as header_draft,
         opened(model, None, representative_data) as source,
     ):
-        runtime.check_float32(model)
         target = Target(is_tflite=True, quantize=quantize, streaming=True, integer_io=integer_io, is_c=True)
-        stream = Stream(source, Freezer(target), window, steps_per_call=None)
-        converted = runtime.convert(stream.trace())
-        code = _code(stream, converted, name, target)
+        converted = Converted(source, target, window)
+        stream = converted.form
+        assert isinstance(stream, Stream)
+        code = _code(stream, converted.content, name, target)
         text = code.source(header.name)
         with trial.built(code, text, header.name, code.header(stream.layout)) as compiled:
             # The graph shows how the states grow, which the struct hides.
-            graph = runtime.open_file(converted)
-            runtimes = {"LiteRT": graph} | ({"C": compiled.runtime} if compiled.runtime else {})
+            runtimes = {"LiteRT": runtime.open_file(converted.content)} | (
+                {"C": compiled.runtime} if compiled.runtime else {}
+            )
             try:
                 error, reset_after = check(stream, runtimes, tolerances)
             except Mismatch as mismatch:
-                raise explained(mismatch.only_of("C"), stream, target, graph) from None
+                raise converted.explained(mismatch.only_of("C")) from None
         draft.write_text(text)
         header_draft.write_text(code.header(stream.layout._replace(reset_after=reset_after)))
 

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -103,8 +103,8 @@ class Report(StreamFacts):
     latency_ms: float
     inputs: dict[str, Shape]
     outputs: tuple[str, ...]
-    scales: dict[str, float] = field(default_factory=dict)
-    in_float: tuple[str, ...] = ()
+    scales: dict[str, float]
+    in_float: tuple[str, ...]
 
     def __str__(self) -> str:
         rows: dict[str, object] = {

@@ -146,4 +146,4 @@ def to_saved_model(
         size = sum(file.stat().st_size for file in draft.rglob("*") if file.is_file())
     error = max(verdict.error for verdict in verdicts)
     facts = forms.get("streaming", whole).facts() | {"reset_after": verdicts[-1].reset_after}
-    return Report(folder, size, ops, error, latency, whole.shapes, whole.outputs, **facts)
+    return Report(folder, size, ops, error, latency, whole.shapes, whole.outputs, scales={}, in_float=(), **facts)

@@ -5,27 +5,24 @@ from pathlib import Path
 
 import keras
 
-from keras_ocrnn.export.advice import explained
 from keras_ocrnn.export.calibration import calibrate, check_quantization
 from keras_ocrnn.export.check import Mismatch, Tolerances, check
-from keras_ocrnn.export.form import Form
-from keras_ocrnn.export.frozen.layers import Freezer
+from keras_ocrnn.export.converted import Converted
 from keras_ocrnn.export.frozen.target import Target
 from keras_ocrnn.export.lite import fences, for_micro, integer, reshapes, runtime, weights
 from keras_ocrnn.export.lite.flatbuffer import File
 from keras_ocrnn.export.report import Report
 from keras_ocrnn.export.source import opened
 from keras_ocrnn.export.streaming import Stream, check_options
-from keras_ocrnn.export.whole import Whole
 from keras_ocrnn.files import PathLike, new_output
 from ocrnn_runner import WHOLE_SEQUENCES
 
 QUANTIZATIONS = ("float16", "dynamic", "int8")
 
 
-def _finished(converted: bytes, form: Form, target: Target) -> bytes:
-    """From the converter's float file, which still has its fences."""
-    file = File(converted)
+def _finished(converted: Converted, target: Target) -> bytes:
+    form = converted.form
+    file = File(for_micro.respelled(converted.content, form.example()) if target.streaming else converted.content)
     if target.quantize == "int8":
         integer.quantize(file, functools.partial(calibrate, form), target)
     elif target.quantize:
@@ -94,22 +91,16 @@ def to_tflite(
     check_options(streaming, window=window, steps_per_call=steps_per_call)
 
     with new_output(path, overwrite) as draft, opened(model, input_signature, representative_data) as source:
-        runtime.check_float32(model)
         target = Target(is_tflite=True, quantize=quantize, streaming=streaming, integer_io=integer_io)
-        freezer = Freezer(target)
-        stream = Stream(source, freezer, window, steps_per_call) if streaming else None
-        form = stream or Whole(source, freezer)
-        converted = runtime.convert(form.trace())
-        if stream:
-            converted = for_micro.respelled(converted, stream.example())
-        content = _finished(converted, form, target)
+        converted = Converted(source, target, window, steps_per_call)
+        form, content = converted.form, _finished(converted, target)
         try:
             error, reset_after = check(form, runtime.both_ways(content), tolerances)
         except Mismatch as mismatch:
-            raise explained(mismatch, form, target, runtime.open_file(converted)) from None
+            raise converted.explained(mismatch) from None
 
         file = File(content)
-        layout = stream and stream.layout._replace(reset_after=reset_after)
+        layout = form.layout._replace(reset_after=reset_after) if isinstance(form, Stream) else None
         file.model.description = layout.description() if layout else WHOLE_SEQUENCES
         content = file.pack()
         latency = runtime.latency(content, form.example())

@@ -40,6 +40,12 @@ def test_a_stream_s_window_and_call(model, capsys):
     assert all(line in printed for line in ("call     4 steps", "ignores its first 2 steps", "window   10 steps"))
 
 
+def test_export_to_c(model, capsys):
+    assert main(["export", "model.keras", "out/net.c", "--quantize", "int8", "--data", "x.npy", "--integer-io"]) == 0
+    assert "void net_step(net_state *state, const int16_t *input, int16_t *output);" in Path("out/net.h").read_text()
+    assert "flash" in capsys.readouterr().out
+
+
 def test_export_to_a_header(model):
     pytest.importorskip("tflite_micro")
     assert main(["export", "model.keras", "model.h"]) == 0
@@ -60,6 +66,9 @@ def test_export_to_a_header(model):
         ("model.keras serving --quantize float16", "ends in .tflite"),
         ("model.keras x.npy", "is a file"),
         ("model.keras a.tflite --window 8", "need --streaming"),
+        ("model.keras a.c --integer-io", "needs --quantize int8"),
+        ("model.keras a.c --steps-per-call 2", "one hop"),
+        ("model.keras a.c --quantize float16", "must be None or one of"),
     ],
 )
 def test_mistakes_get_a_message(arguments, message, model, capsys):

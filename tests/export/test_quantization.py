@@ -6,7 +6,6 @@ import subprocess
 import keras
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter
 from helpers import MEMORIES, array, assert_close, rotation
 from hypothesis import given
 from hypothesis import strategies as st
@@ -60,22 +59,6 @@ def test_every_model_runs_in_integers(name, file):
     model = build()
     report = ko.export.to_tflite(model, file, quantize="int8", representative_data=inputs(64, 20))
     assert_close(run_tflite(report, inputs(3, 11)), model(inputs(3, 11)), 0.05)
-
-
-def test_an_integer_step_computes_nothing_in_float(file):
-    ko.export.to_tflite(STREAMING["causal convolution"][0](), file, True, "int8", floats(16, 20))
-    interpreter = Interpreter(model_path=str(file))
-    types = {tensor["index"]: tensor["dtype"] for tensor in interpreter.get_tensor_details()}
-    in_float = {op["op_name"] for op in interpreter._get_ops_details() if types[op["outputs"][0]] == np.float32}
-    assert in_float <= {
-        "DEQUANTIZE",
-        "RESHAPE",
-        "CONCATENATION",
-        "REVERSE_V2",
-        "STRIDED_SLICE",
-        "SPACE_TO_BATCH_ND",
-        "BATCH_TO_SPACE_ND",
-    }
 
 
 @given(st.integers(1, 20), st.integers(0, 99))

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import tensorflow as tf
+from firmware import needs_compiler, on_host
 from helpers import assert_close
 from random_models import draw
 from zoo import older_interpreter, run_tflite
@@ -17,11 +18,10 @@ MODES = {None: 1e-4, "float16": 5e-3, "dynamic": 0.05, "int8": 0.1}
 SEEDS = range(*map(int, os.environ.get("EXPORT_SEEDS", "4").split("-")))
 
 
-def assert_streams_as_keras(drawn, report, tolerance):
-    """Feeds it in uneven pieces, and works out from the report alone which of Keras's steps must have come."""
-    x, runner = drawn.x, ko.export.StreamingRunner(report.path)
+def assert_streams_as_keras(drawn, report, tolerance, found):
+    """Works out from the report alone which of Keras's steps must have come."""
+    x = drawn.x
     taken = x.shape[1] - (x.shape[1] + report.lead) % report.steps_per_call
-    found = np.concatenate([runner.run(piece) for piece in np.split(x, [1, 2, 9, 9, 30], axis=1)], 1)
     if report.warm_up > taken:
         assert (report.delay > 0, drawn.ending) == (True, "flatten")
         assert found.shape[1] == 0
@@ -51,8 +51,11 @@ def test_every_mode_equals_keras(seed, tmp_path, monkeypatch):
     hop = None
     for number, (quantize, tolerance) in enumerate(MODES.items()):
         steps_per_call = hop and hop * (1 + (seed + number) % 3)
-        report = ko.export.to_tflite(model, file, True, quantize, x, steps_per_call=steps_per_call, overwrite=True)
-        assert_streams_as_keras(drawn, report, tolerance)
+        options = {"steps_per_call": steps_per_call, "integer_io": quantize == "int8" and seed % 4 == 1}
+        report = ko.export.to_tflite(model, file, True, quantize, x, overwrite=True, **options)
+        runner = ko.export.StreamingRunner(report.path)
+        found = np.concatenate([runner.run(piece) for piece in np.split(x, [1, 2, 9, 9, 30], axis=1)], 1)
+        assert_streams_as_keras(drawn, report, tolerance, found)
         hop = report.hop
         # Micro runs no MFCC of whole clips, nor the mask that `Concatenate` makes up for an input without one.
         if (
@@ -67,3 +70,14 @@ def test_every_mode_equals_keras(seed, tmp_path, monkeypatch):
     assert_close(run_tflite(report, x), model(x), MODES[quantize])
     served = tf.saved_model.load(ko.export.to_saved_model(model, tmp_path / "served", True, x).path)
     assert_close(served.signatures["serving_default"](input=x)["output"], model(x), 1e-4)
+
+
+@needs_compiler
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_c_equals_keras(seed, tmp_path):
+    drawn, file = draw(seed), tmp_path / "model.c"
+    for quantize in None, "int8":
+        integer_io = bool(quantize and seed % 2)
+        report = ko.export.to_c(drawn.model, file, quantize, drawn.x, integer_io=integer_io, overwrite=True)
+        assert_streams_as_keras(drawn, report, MODES[quantize], on_host(file, drawn.x))

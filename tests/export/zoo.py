@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
-from helpers import lively, make, stirred
+from helpers import assert_close, lively, make, stirred
 from keras import layers
 
 import keras_ocrnn as ko
@@ -161,6 +161,54 @@ WHOLE = STREAMING | {
         lambda batch, length: {"signal": floats(batch, length), "start": np.ones((batch, 6), "float32")},
     ),
 }
+
+
+def waves(batch, length):
+    return np.random.default_rng(length).normal(size=(batch, 1024)).astype("float32")
+
+
+def _convolutions():
+    stack = [
+        layers.Normalization(mean=1.0, variance=4.0),
+        layers.Conv1D(8, 5, padding="causal", activation="relu6"),
+        layers.MaxPooling1D(2),
+        layers.SeparableConv1D(8, 3, dilation_rate=2),
+        layers.PReLU(keras.initializers.RandomNormal(0, 0.5), shared_axes=[1]),
+        layers.AveragePooling1D(3, 2),
+        ko.OrRNN(8, return_sequences=True),
+        layers.GlobalMaxPooling1D(),
+    ]
+    return sequential(*stack, layers.Dense(3), shape=(64, 3))
+
+
+# The models that people put on a microcontroller. All have a form without any float.
+SMALL = {
+    "stack": (lambda: rotations(ko.RotationStack(8), layers.Dense(3, "softmax")), floats),
+    "masked stack": (lambda: rotations(layers.Masking(), ko.RotationStack(8), layers.Dense(3)), floats),
+    "GRU": (lambda: stirred(sequential(layers.GRU(18), layers.Dense(3)), 0.1), floats),
+    "convolutions": (_convolutions, lambda batch, length: floats(batch, 64)),
+    "padded": (
+        lambda: sequential(
+            layers.Conv1D(4, 3, padding="same"),
+            layers.AveragePooling1D(5, 1, "same"),
+            layers.MaxPooling1D(3, 1, "same"),
+        ),
+        floats,
+    ),
+    "flat": (
+        lambda: sequential(layers.Conv1D(8, 4, strides=4), layers.Flatten(), layers.Dense(3), shape=(64, 3)),
+        lambda batch, length: floats(batch, 64),
+    ),
+    **{name: STREAMING[name] for name in ("every role", "lossless", "beside LSTM", "shared")},
+}
+
+
+def assert_stream_is_close(found, expected, tolerance, delay=0):
+    """`found` has every step. A sequence must lack only its delay, and a summary must be the last."""
+    expected = np.asarray(expected)
+    if expected.ndim > 2:
+        expected = expected[:, : expected.shape[1] - delay].reshape(len(expected), -1, found.shape[-1])
+    assert_close(found if expected.ndim > 2 else found[:, -1], expected, tolerance)
 
 
 def older_interpreter(**options):

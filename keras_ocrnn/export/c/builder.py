@@ -65,10 +65,10 @@ class Builder:
     def map(self, template: str, dtype: np.dtype, *operands: View, arrays: Sequence[Node] = ()) -> View:
         """The operands are broadcast against each other. The same computation is added only once."""
         shape = np.broadcast_shapes(*(operand.shape for operand in operands))
-        flat = [View(operand.node, np.broadcast_to(operand.index, shape).ravel()) for operand in operands]
-        key = (template, dtype, *arrays, *((operand.node, operand.index.tobytes()) for operand in flat))
+        flat = [View(operand.node, np.broadcast_to(operand.places, shape).ravel()) for operand in operands]
+        key = (template, dtype, *arrays, *((operand.node, operand.places.tobytes()) for operand in flat))
         if key not in self._maps:
-            size = flat[0].index.size
+            size = flat[0].places.size
             node = Map(dtype=dtype, size=size, label=self.label, operands=flat, arrays=[*arrays], template=template)
             self._maps[key] = self.add(node)
         return self._maps[key].view(*shape)
@@ -84,7 +84,7 @@ class Builder:
 
     def reduce(self, template: str, dtype: np.dtype, initial: float, values: View) -> View:
         """Over the last axis."""
-        size, operands = values.index[..., 0].size, [values.reshape(-1)]
+        size, operands = values.places[..., 0].size, [values.reshape(-1)]
         node = Reduce(dtype=dtype, size=size, label=self.label, operands=operands, template=template, initial=initial)
         return self.add(node).view(*values.shape[:-1])
 
@@ -118,7 +118,7 @@ class Builder:
             dtype: That of the result.
             width: The length of its rows.
         """
-        rows = x.index.reshape(-1, x.shape[-1])
+        rows = x.places.reshape(-1, x.shape[-1])
         if np.ptp(rows - rows[:, :1], 0).any():
             return self.over_rows(calls, tables, self.copy(x), dtype, width)
         arrays, source = [*(table.node for table in tables), x.node], f"{{{len(tables)}}}"

@@ -88,9 +88,9 @@ class FixedPoint(Floating):
         """Each number is converted once, however often `x` repeats it."""
         if x.node.dtype == INT16:
             return x
-        distinct, again = np.unique(x.index, return_inverse=True)
-        narrow = self.narrowed(x._replace(index=distinct), sixteen_bits(x.peak))
-        return narrow.moved(lambda index: index[again].reshape(x.shape))
+        distinct, again = np.unique(x.places, return_inverse=True)
+        narrow = self.narrowed(x._replace(places=distinct), sixteen_bits(x.peak))
+        return narrow.moved(lambda places: places[again].reshape(x.shape))
 
     def _operand(self, x: View, slack: int = _SLACK) -> View:
         """In fixed point, unless it is a constant, which takes any format."""
@@ -155,9 +155,9 @@ class FixedPoint(Floating):
         if name == "DIV":
             return self._over(*operands)
         if name == "TANH":
-            return self._tanh(self._operand(*operands))
+            return self._tanh(self._operand(operands[0]))
         if name == "LOGISTIC":
-            return self._halved(self.map("ADD", self._tanh(self._halved(self._operand(*operands))), self.number(1)))
+            return self._halved(self.map("ADD", self._tanh(self._halved(self._operand(operands[0]))), self.number(1)))
         if name not in ("ADD", "SUB", "NEG", "ABS", "MAXIMUM", "MINIMUM", "SELECT", *COMPARISONS):
             return super().map(name, *operands)
         fixed = [self._operand(x) for x in numbers]
@@ -194,7 +194,7 @@ class FixedPoint(Floating):
             sums = np.abs(levels[:, start:]).cumsum(1).max(0)
             count = int(np.searchsorted(sums, _LARGEST_ROW_SUM, "right"))
             columns = slice(start, start + count)
-            part = products.in_integers(self.builder, x._replace(index=x.index[..., columns]), levels[:, columns])
+            part = products.in_integers(self.builder, x._replace(places=x.places[..., columns]), levels[:, columns])
             part = part._replace(fixed=Fixed(x.fixed.exponent, x.fixed.bound * max(sums[count - 1], 1)))
             total, start = self.map("ADD", total, part) if total else part, start + count
         assert total

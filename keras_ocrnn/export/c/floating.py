@@ -106,10 +106,10 @@ class Floating:
 
     def look_up(self, table: View, rows: View) -> View:
         """`table[rows]`. A row outside the table reads the nearest one."""
-        table, width = self.builder.packed(table), table.index[0].size
+        table, width = self.builder.packed(table), table.places[0].size
         last = self.builder.constant(table.shape[0] - 1, INT32)
         row = self.map("MINIMUM", self.map("MAXIMUM", rows, self.builder.constant(0, INT32)), last)
-        start = self.map("MUL", row, self.builder.constant(width, INT32)).moved(lambda index: index[..., None])
+        start = self.map("MUL", row, self.builder.constant(width, INT32)).moved(lambda places: places[..., None])
         found = self.builder.map(
             "{2}[{0} + {1}]", table.node.dtype, start, self.builder.positions(width), arrays=[table.node]
         )

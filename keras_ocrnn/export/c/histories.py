@@ -1,7 +1,7 @@
 """Cheaper ways to keep a state that is a record of the latest steps.
 
-In the graph such a state is joined to the new steps, and the end of the result is the next state. Here the new steps are
-written behind the state, which then moves down. Where only its sum is read, it is a ring and nothing moves.
+In the graph such a state is joined to the new steps, and the end of the result is the next state. Here the new steps
+are written behind the state, which then moves down. Where only its sum is read, it is a ring and nothing moves.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def _recalling_store(state: Node, following: View, readers: Sequence[Node]) -> S
     kept = np.arange(state.size)
     starts_it, ends_it = (
         np.array_equal(store.places, kept),
-        np.array_equal(following.index.ravel(), kept + joined.size - state.size),
+        np.array_equal(following.places.ravel(), kept + joined.size - state.size),
     )
     return store if starts_it and ends_it else None
 
@@ -33,7 +33,7 @@ def _is_sum_over_time(node: Node, joined: Node, new_numbers: int) -> bool:
     ):
         return False
     by_channel = np.arange(joined.size).reshape(-1, node.size).T.ravel() if joined.size % node.size == 0 else ()
-    return new_numbers % node.size == 0 and np.array_equal(node.operands[0].index, by_channel)
+    return new_numbers % node.size == 0 and np.array_equal(node.operands[0].places, by_channel)
 
 
 def _as_ring(builder: Builder, state: Node, joined: Node, total: Node) -> Call:

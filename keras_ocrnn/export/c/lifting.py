@@ -122,7 +122,7 @@ class Lifter:
         changing, variables = [i for i, index in enumerate(body.inputs) if body.outputs[i] != index], list(initial)
         for i in changing:
             first = self._in_format(initial[i], self._format(number, body.inputs[i], body.outputs[i]))
-            variables[i] = builder.joined([Piece(np.arange(first.index.size), first)]).reshape(*first.shape)
+            variables[i] = builder.joined([Piece(np.arange(first.places.size), first)]).reshape(*first.shape)
 
         with builder.block() as nodes:
             views = self._run(options.condSubgraphIndex, dict(zip(condition.inputs, variables, strict=True)))
@@ -157,7 +157,7 @@ class Lifter:
         ):
             raise Unsupported("it does not collect the outputs of a loop")
         row, place = self._builder.packed(self._in_format(row, buffer.fixed)), self._builder.packed(start)
-        size, dtype = row.index.size, row.node.dtype
+        size, dtype = row.places.size, row.node.dtype
         line = f"memcpy({{out}} + {size} * {{1}}[0], {{0}}, {size * dtype.itemsize});"
         written = self._builder.call([line], [row.node, place.node], dtype, buffer.node.size)
         written.home = buffer.node
@@ -199,7 +199,7 @@ class Lifter:
                 if argument.fixed
                 else self._floating.cast(x, argument.port.dtype)
             )
-            stores.append(builder.store(argument.port, Piece(np.arange(x.index.size), x)))
+            stores.append(builder.store(argument.port, Piece(np.arange(x.places.size), x)))
         builder.label = LAST_LABEL
         pairs = [
             (old.node, self._in_format(views[returned[f"next_{name}"]], old.fixed)) for name, old in states.items()

@@ -1,5 +1,6 @@
 """Finds the nested `for` loops that visit given places of several arrays together."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -68,7 +69,7 @@ class Nest:
             if len(lengths) <= len(_COUNTERS) and all(max(run, other) % min(run, other) == 0 for other in lengths):
                 lengths.add(run)
         ordered = sorted(lengths, reverse=True)
-        self._shape = [longer // shorter for longer, shorter in zip(ordered, ordered[1:], strict=False)]
+        self._shape = [longer // shorter for longer, shorter in itertools.pairwise(ordered)]
         self.counters = [Counter(prefix + name, count) for name, count in zip(_COUNTERS, self._shape, strict=False)]
         self.outer, self.inner = self.counters[: ordered.index(inner)], self.counters[ordered.index(inner) :]
 

@@ -41,14 +41,14 @@ def rearranged(
     """After a function that builds one array from the entries of several, and pads it with zeros for `filler`."""
     zero = arithmetic.builder.constant(0, FLOAT if sources[0].is_real else sources[0].node.dtype)
     sources = [(filler or zero).reshape(), *sources]
-    starts = np.cumsum([0, *(source.index.size for source in sources)])
-    numbered = [np.arange(x.index.size).reshape(x.shape) + start for x, start in zip(sources, starts, strict=False)]
+    starts = np.cumsum([0, *(source.places.size for source in sources)])
+    numbered = [np.arange(x.places.size).reshape(x.shape) + start for x, start in zip(sources, starts, strict=False)]
     result = np.asarray(function(*numbered[1:]))
     owners, pieces = np.searchsorted(starts, result.ravel(), "right") - 1, []
     for owner in np.unique(owners):
         places, source = np.flatnonzero(owners == owner), sources[owner]
         pieces.append(
-            Piece(places, source._replace(index=source.index.ravel()[result.ravel()[places] - starts[owner]]))
+            Piece(places, source._replace(places=source.places.ravel()[result.ravel()[places] - starts[owner]]))
         )
     if len(pieces) == 1:
         return pieces[0].values.reshape(*result.shape)
@@ -61,7 +61,7 @@ def rearranged(
     return arithmetic.joined(pieces).reshape(*result.shape)._replace(peak=peak)
 
 
-def _on_first_input(function: Callable[..., np.ndarray]) -> Rule:
+def _on_first_input(function: Callable[..., np.ndarray]) -> Callable[[Use], View]:
     """For a function of that input and of the other inputs' values."""
 
     def rule(use: Use) -> View:
@@ -78,23 +78,23 @@ def _strided_slice(use: Use) -> View:
 
 
 def _split(x: View, parts: int | np.ndarray, axis: np.ndarray) -> list[View]:
-    return [x._replace(index=part.numpy()) for part in tf.split(x.index, parts, axis.item())]
+    return [x._replace(places=part.numpy()) for part in tf.split(x.places, parts, axis.item())]
 
 
 def _mirror_pad(use: Use) -> View:
     mode = "reflect" if use.options.mode == schema.MirrorPadMode.REFLECT else "symmetric"
-    return use.inputs[0].moved(lambda index: np.pad(index, use.known(1), mode))  # type: ignore[call-overload]
+    return use.inputs[0].moved(lambda places: np.pad(places, use.known(1), mode))  # type: ignore[call-overload]
 
 
 def _gather(use: Use) -> View:
     (table, rows), axis, batch_axes = use.inputs, use.options.axis % len(use.inputs[0].shape), use.options.batchDims
     if rows.constant is not None:
-        return table.moved(lambda index: tf.gather(index, rows.constant, axis=axis, batch_dims=batch_axes))
+        return table.moved(lambda places: tf.gather(places, rows.constant, axis=axis, batch_dims=batch_axes))
     if any(size != 1 for size in table.shape[:batch_axes]):
         raise Unsupported("it has more than one batch")
-    rows, table = rows.reshape(*rows.shape[batch_axes:]), table.moved(lambda index: np.moveaxis(index, axis, 0))
+    rows, table = rows.reshape(*rows.shape[batch_axes:]), table.moved(lambda places: np.moveaxis(places, axis, 0))
     axes = np.arange(len(rows.shape))
-    return use.arithmetic.look_up(table, rows).moved(lambda index: np.moveaxis(index, axes, axes + axis))
+    return use.arithmetic.look_up(table, rows).moved(lambda places: np.moveaxis(places, axes, axes + axis))
 
 
 RULES: dict[str, Rule] = {
@@ -115,13 +115,13 @@ RULES: dict[str, Rule] = {
     "SPLIT": lambda use: _split(use.inputs[1], use.options.numSplits, use.known(0)),
     "SPLIT_V": lambda use: _split(use.inputs[0], use.known(1), use.known(2)),
     "UNPACK": lambda use: [
-        use.inputs[0]._replace(index=np.asarray(part))
-        for part in np.unstack(use.inputs[0].index, axis=use.options.axis)
+        use.inputs[0]._replace(places=np.asarray(part))
+        for part in np.unstack(use.inputs[0].places, axis=use.options.axis)
     ],
     "PACK": lambda use: rearranged(use.arithmetic, lambda *parts: np.stack(parts, use.options.axis), use.inputs),
     "CONCATENATION": lambda use: rearranged(
         use.arithmetic, lambda *parts: np.concatenate(parts, use.options.axis), use.inputs
     ),
-    "FILL": lambda use: use.inputs[1].moved(lambda index: np.broadcast_to(index, use.known(0))),
+    "FILL": lambda use: use.inputs[1].moved(lambda places: np.broadcast_to(places, use.known(0))),
     "GATHER": _gather,
 }

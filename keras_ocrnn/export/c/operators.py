@@ -71,7 +71,7 @@ def _select_rows(on: Floating, flags: View, a: View, b: View) -> View:
 
 def _along_rows(on: Floating, name: str, x: View) -> View:
     """A reduction of the last axis that keeps it."""
-    return on.reduce(name, x).moved(lambda index: index[..., None])
+    return on.reduce(name, x).moved(lambda places: places[..., None])
 
 
 def _mean(on: Floating, x: View) -> View:
@@ -86,10 +86,10 @@ def _reduction(function: Callable[[Floating, View], View]) -> Rule:
         x = use.inputs[0]
         axes = np.unique(use.known(1) % len(x.shape))
         kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
-        rows = x.moved(lambda index: np.moveaxis(index, axes, np.arange(-len(axes), 0)).reshape(*kept, -1))
+        rows = x.moved(lambda places: np.moveaxis(places, axes, np.arange(-len(axes), 0)).reshape(*kept, -1))
         result = function(use.arithmetic, rows) if rows.shape[-1] > 1 else rows.reshape(*kept)
         result = use.arithmetic.cast(result, use.dtype)
-        return result.moved(lambda index: np.expand_dims(index, tuple(axes))) if use.options.keepDims else result
+        return result.moved(lambda places: np.expand_dims(places, tuple(axes))) if use.options.keepDims else result
 
     return rule
 
@@ -102,7 +102,7 @@ def _place_of(name: str) -> Rule:
     """That of the first entry which is the maximum or the minimum."""
 
     def rule(use: Use) -> View:
-        on, x = use.arithmetic, use.inputs[0].moved(lambda index: np.moveaxis(index, use.known(1).item(), -1))
+        on, x = use.arithmetic, use.inputs[0].moved(lambda places: np.moveaxis(places, use.known(1).item(), -1))
         is_extreme, count = on.map("EQUAL", x, _along_rows(on, name, x)), x.shape[-1]
         last = on.builder.constant(count - 1, INT32)
         return on.reduce("MINIMUM", on.map("SELECT", is_extreme, on.builder.positions(count), last))
@@ -112,13 +112,13 @@ def _place_of(name: str) -> Rule:
 
 def _one_hot(use: Use) -> View:
     on, (ids, _, hot, cold) = use.arithmetic, use.inputs
-    flags = on.map("EQUAL", ids.moved(lambda index: index[..., None]), on.builder.positions(use.known(1).item()))
-    return on.map("SELECT", flags, hot, cold).moved(lambda index: np.moveaxis(index, -1, use.options.axis))
+    flags = on.map("EQUAL", ids.moved(lambda places: places[..., None]), on.builder.positions(use.known(1).item()))
+    return on.map("SELECT", flags, hot, cold).moved(lambda places: np.moveaxis(places, -1, use.options.axis))
 
 
 def _cumulative_sum(use: Use) -> View:
     on, axis, options = use.arithmetic, use.known(1).item(), use.options
-    x = use.inputs[0].moved(lambda index: np.moveaxis(index, axis, -1)[..., None, :])
+    x = use.inputs[0].moved(lambda places: np.moveaxis(places, axis, -1)[..., None, :])
     places = on.builder.positions(x.shape[-1])
     comparison = ("GREATER" if options.reverse else "LESS") + ("" if options.exclusive else "_EQUAL")
     counted = on.map(comparison, places, places.reshape(-1, 1))
@@ -155,7 +155,7 @@ def _times_transposed(on: Floating, x: View, matrix: View) -> View:
     if (weights := matrix.constant) is not None and weights.size == math.prod(weights.shape[-2:]):
         shape = np.broadcast_shapes(x.shape[:-2], matrix.shape[:-2]) + x.shape[-2:-1]
         return on.product(x, weights.reshape(weights.shape[-2:])).reshape(*shape, -1)
-    rows, columns = x.moved(lambda index: index[..., None, :]), matrix.moved(lambda index: index[..., None, :, :])
+    rows, columns = x.moved(lambda places: places[..., None, :]), matrix.moved(lambda places: places[..., None, :, :])
     return on.reduce("ADD", on.map("MUL", rows, columns))
 
 
@@ -182,8 +182,8 @@ def _patches(use: Use, x: View, size: tuple[int, ...], repeats_edge: bool = Fals
     if options.padding == schema.Padding.SAME:
         padding = [(0, 0), *map(same_padding, x.shape[1:3], spans, strides), (0, 0)]
         x = rearranged(use.arithmetic, lambda a: np.pad(a, padding, "edge" if repeats_edge else "constant"), [x])
-    windows = np.lib.stride_tricks.sliding_window_view(x.index, tuple(spans), (1, 2))  # type: ignore[call-overload]
-    return x._replace(index=windows[:, :: strides[0], :: strides[1], :, :: rates[0], :: rates[1]])
+    windows = np.lib.stride_tricks.sliding_window_view(x.places, tuple(spans), (1, 2))
+    return x._replace(places=windows[:, :: strides[0], :: strides[1], :, :: rates[0], :: rates[1]])
 
 
 def _convolution(use: Use) -> View:
@@ -191,9 +191,9 @@ def _convolution(use: Use) -> View:
     patches, depth = _patches(use, use.inputs[0], filters.shape[1:3]), filters.shape[3]
     groups = []
     for number, group in enumerate(np.split(filters, patches.shape[3] // depth)):
-        index = np.moveaxis(patches.index[:, :, :, number * depth : (number + 1) * depth], 3, -1)
+        places = np.moveaxis(patches.places[:, :, :, number * depth : (number + 1) * depth], 3, -1)
         groups.append(
-            on.product(patches._replace(index=index.reshape(*index.shape[:3], -1)), group.reshape(len(group), -1))
+            on.product(patches._replace(places=places.reshape(*places.shape[:3], -1)), group.reshape(len(group), -1))
         )
     return _with_bias(use, rearranged(on, lambda *parts: np.concatenate(parts, -1), groups))
 
@@ -202,7 +202,7 @@ def _depthwise_convolution(use: Use) -> View:
     on, (x, filters) = use.arithmetic, use.inputs[:2]
     patches = _patches(use, x, filters.shape[1:3])
     taps = filters.moved(
-        lambda index: index.reshape(-1, index.shape[3]).T.reshape(x.shape[3], -1, math.prod(index.shape[:3]))
+        lambda places: places.reshape(-1, places.shape[3]).T.reshape(x.shape[3], -1, math.prod(places.shape[:3]))
     )
     sums = on.reduce("ADD", on.map("MUL", patches.reshape(*patches.shape[:4], 1, -1), on.builder.packed(taps)))
     return _with_bias(use, sums.reshape(*patches.shape[:3], -1))
@@ -225,17 +225,17 @@ def _fourier_transform(use: Use) -> View:
     on, (height, size) = use.arithmetic, use.known(1)
     if height != 1 or size < 2 or size & (size - 1):
         raise Unsupported("it is not along one axis, or its length is no power of two")
-    x = use.inputs[0].moved(lambda index: index[..., :size])
+    x = use.inputs[0].moved(lambda places: places[..., :size])
     x = rearranged(on, lambda a: np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, size - a.shape[-1])]), [on.plain(x)])
     turns = on.number(np.exp(-2j * np.pi * np.arange(size // 2) / size).view(float))
     spectra = on.builder.over_rows(
         lambda row, result: [f"real_fft({{0}}, {size}, {row}, {result});"], [turns], x, FLOAT, size + 2
     )
-    return spectra.moved(lambda index: index[..., ::2])
+    return spectra.moved(lambda places: places[..., ::2])
 
 
 def _imaginary_part(x: View) -> View:
-    return x.moved(lambda index: index + 1)
+    return x.moved(lambda places: places + 1)
 
 
 def _of_inputs(function: Callable[..., View]) -> Rule:
@@ -288,7 +288,7 @@ INTEGER_RULES: dict[str, Rule] = {
     "MAX_POOL_2D": _max_pooling,
     "AVERAGE_POOL_2D": _average_pooling,
     "SHAPE": _of_inputs(lambda on, x: on.builder.constant(x.shape, INT32)),
-    "ZEROS_LIKE": _of_inputs(lambda on, x: _like(on, x, 0).moved(lambda index: np.broadcast_to(index, x.shape))),
+    "ZEROS_LIKE": _of_inputs(lambda on, x: _like(on, x, 0).moved(lambda places: np.broadcast_to(places, x.shape))),
 }
 RULES: dict[str, Rule] = (
     {name: _elementwise(name) for name in floating.OPERATIONS}

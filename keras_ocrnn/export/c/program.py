@@ -26,19 +26,19 @@ class View(NamedTuple):
 
     Attributes:
         node: The array that has its numbers.
-        index: In the tensor's shape, the place of each number in that array.
+        places: In the tensor's shape, the place of each number in that array.
         fixed: For real numbers that are kept as integers, their format.
         peak: The largest magnitude that calibration saw, if it looked.
     """
 
     node: "Node"
-    index: np.ndarray
+    places: np.ndarray
     fixed: Fixed | None = None
     peak: float | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.index.shape
+        return self.places.shape
 
     @property
     def is_real(self) -> bool:
@@ -47,18 +47,18 @@ class View(NamedTuple):
     @property
     def is_whole_node(self) -> bool:
         """Whether it has all of the node's numbers, in their order."""
-        return self.index.size == self.node.size and np.array_equal(self.index.ravel(), np.arange(self.node.size))
+        return self.places.size == self.node.size and np.array_equal(self.places.ravel(), np.arange(self.node.size))
 
     @property
     def constant(self) -> np.ndarray | None:
-        return np.asarray(self.node.values[self.index]) if isinstance(self.node, Constant) else None
+        return np.asarray(self.node.values[self.places]) if isinstance(self.node, Constant) else None
 
     def moved(self, function: Callable[[np.ndarray], np.ndarray]) -> "View":
         """After a function that only rearranges, picks or repeats the entries of an array."""
-        return self._replace(index=np.asarray(function(self.index)))
+        return self._replace(places=np.asarray(function(self.places)))
 
     def reshape(self, *shape: int) -> "View":
-        return self._replace(index=self.index.reshape(shape))
+        return self._replace(places=self.places.reshape(shape))
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)

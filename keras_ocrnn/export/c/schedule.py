@@ -58,10 +58,10 @@ class Schedule:
         for place, operand in enumerate(node.operands):
             source = operand.node
             is_own = isinstance(source, Map) and source in self._waiting and len(self.readers[source]) == 1
-            if is_own and operand.index.size <= source.size:
-                source.operands = [x._replace(index=x.index[operand.index]) for x in source.operands]
-                source.size = operand.index.size
-                node.operands[place] = operand._replace(index=np.arange(source.size))
+            if is_own and operand.places.size <= source.size:
+                source.operands = [x._replace(places=x.places[operand.places]) for x in source.operands]
+                source.size = operand.places.size
+                node.operands[place] = operand._replace(places=np.arange(source.size))
 
     def _cone(self, node: Node, loop: set[Node]) -> _Cone:
         """Beyond the maps that are in this loop already."""

@@ -43,7 +43,7 @@ def _filled(template: str, arguments: Sequence[_Expression]) -> _Expression:
 
 def _is_count(x: View) -> bool:
     """Whether each number equals its place, so that no table is needed."""
-    return x.node.dtype == INT32 and x.constant is not None and np.array_equal(x.constant, x.index)
+    return x.node.dtype == INT32 and x.constant is not None and np.array_equal(x.constant, x.places)
 
 
 class _Loop:
@@ -53,12 +53,12 @@ class _Loop:
         self._memory, self._label = memory, group[0].label
         self._values: dict[Node, _Expression] = {}
         self._body: list[str] = []
-        self._in_order = np.arange(group[0].operands[0].index.size)
+        self._in_order = np.arange(group[0].operands[0].places.size)
         reduction = next((node for node in group if isinstance(node, Reduce)), None)
         run = len(self._in_order) // reduction.size if reduction else 1
         self._interleave_tables(group)
         read = [x for node in group for x in node.operands if x.node not in group and self._uniform(x) is None]
-        patterns = [*(x.index for x in read), *(node.places for node in group if isinstance(node, Store))]
+        patterns = [*(x.places for x in read), *(node.places for node in group if isinstance(node, Store))]
         self._nest = Nest([self._in_order, *patterns], self._table, inner=run)
 
         for node in group:
@@ -85,7 +85,7 @@ class _Loop:
         return None if values is None or (values != values[0]).any() else literal(values[0], values.dtype)
 
     def _interleave_tables(self, group: list[Node]) -> None:
-        """Puts the integer constants of each round side by side. A Cortex-M lacks the registers for a pointer to each."""
+        """Puts the integer constants of each round side by side. A pointer to each would take too many registers."""
         slots = [
             (node, place)
             for node in group
@@ -113,9 +113,9 @@ class _Loop:
         if text := self._uniform(x):
             return _Expression(text, is_compound=text.startswith("-"))
         if _is_count(x):
-            place = self._nest.place(x.index)
+            place = self._nest.place(x.places)
             return _Expression(place, is_compound=" " in place)
-        return _Expression(self._entry(x.node, x.index))
+        return _Expression(self._entry(x.node, x.places))
 
     def _write(self, target: Node, places: np.ndarray, value: _Expression) -> None:
         self._body.append(f"{self._entry(target, places)} = {value.text};")

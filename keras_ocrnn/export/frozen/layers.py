@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -89,6 +90,8 @@ class Freezer:
             twins = all_layers(copy_of(layer))
             self._twins.update(zip(all_layers(layer), twins, strict=True))
             for twin in reversed(twins):
+                # Keras takes names that a TensorFlow graph does not.
+                twin.name = re.sub(r"[^A-Za-z0-9_.-]|^[_-]", ".", twin.name)
                 vars(twin).update(self._methods(twin) if twin.built else {})
         return self._twins.get(layer, layer)
 

@@ -105,7 +105,7 @@ class _Rewriter:
             converts |= {i: self.as_gate(i) for i in op.inputs if graph.is_flag(i) and name != "SELECT_V2"}
             op.inputs = [converts.get(i, i) for i in op.inputs]
         for place, index in enumerate(op.outputs):
-            scale = {Kind.UNIT_RANGE: 2**-15, Kind.SAME_SCALE: largest}.get(kind) or self.scale(index)
+            scale = 2**-15 if kind == Kind.UNIT_RANGE else largest if kind == Kind.SAME_SCALE else self.scale(index)
             if name in ("ADD", "SUB"):
                 # The kernels abort unless they can scale a sum down.
                 op.builtinOptions.potScaleInt16, scale = False, max(scale, largest / 2**13)

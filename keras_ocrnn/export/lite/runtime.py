@@ -5,7 +5,6 @@ import re
 import tempfile
 from collections.abc import Iterator
 
-import keras
 import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
@@ -15,13 +14,6 @@ from keras_ocrnn.export.form import Runtime
 from keras_ocrnn.export.lite.flatbuffer import File
 from keras_ocrnn.export.report import Arrays, ExportError, latency_ms
 from ocrnn_runner import scales_of, to_levels
-
-
-def check_float32(model: keras.Model) -> None:
-    for other in (w for w in model.weights if w.dtype in ("float16", "bfloat16", "float64")):
-        raise ExportError(
-            f"TFLite and C need float32 or mixed-precision layers, and weight '{other.path}' is {other.dtype}."
-        )
 
 
 def convert(function: tf.types.experimental.ConcreteFunction) -> bytes:
