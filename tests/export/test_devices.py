@@ -124,6 +124,13 @@ def test_an_integer_mean_is_right_from_its_first_step(file, rng):
         ko.export.to_tflite(model, file, True, "int8", x, window=20_000, overwrite=True)
 
 
+def test_a_warm_up_in_integers_gates_each_step_of_a_call(file):
+    stack = layers.Conv1D(4, 3, bias_initializer="ones"), layers.Conv1D(4, 2, padding="causal")
+    model, x = sequential(*stack), floats(8, 20)
+    ko.export.to_tflite(model, file, True, "int8", x, steps_per_call=2, integer_io=True)
+    assert_close(StreamingRunner(file).run(x), model(x), 0.02)
+
+
 def test_a_quiet_row_keeps_its_precision_under_one_scale(file):
     model, x = sequential(layers.Dense(8, use_bias=False), layers.Activation("tanh"), rnn()), floats(16, 20)
     model.layers[0].kernel.assign(model.layers[0].kernel * np.array([1] + [0.02] * 7))

@@ -3,8 +3,6 @@
 TFLite Micro compares few types, and most of Arm's NPUs have no booleans at all.
 """
 
-import functools
-
 from keras_ocrnn.export.lite.flatbuffer import Graph, Operator
 from keras_ocrnn.export.lite.sixteen import GATE_SCALE, Kind, Sixteen, kind_of
 
@@ -37,8 +35,8 @@ def _opposite(on: Sixteen, gate: int) -> int:
 def _compared(on: Sixteen, name: str, a: int, b: int) -> int:
     """The difference may saturate. It is then clipped to one level, which is scaled up to 1."""
     a, b = (b, a) if name == "LESS" else (a, b)
-    scale = on.scale(a) if on.is_zero(b) else max(on.scale(a), on.scale(b))
-    difference = a if on.is_zero(b) else on.apply("SUB", [a, b], scale)
+    difference = a if on.adds_nothing(b, to=a) else on.apply("SUB", [a, b], max(on.scale(a), on.scale(b)))
+    scale = on.scale(difference)
     if name == "NOT_EQUAL":
         size = on.apply("ABS", [on.apply("MAXIMUM", [difference, on.constant(-scale, scale)], scale)], scale)
     else:
@@ -50,10 +48,10 @@ def _compared(on: Sixteen, name: str, a: int, b: int) -> int:
 def _chosen(on: Sixteen, gate: int, a: int, b: int) -> int:
     """`a` and `b` have one scale, so the result is exact."""
     scale = on.scale(a)
-    terms = [on.apply("MUL", [a, gate], scale)]
-    if not on.is_zero(b):
-        terms.append(on.apply("MUL", [b, _opposite(on, gate)], scale))
-    return functools.reduce(lambda first, second: on.apply("ADD", [first, second], scale), terms)
+    first = on.apply("MUL", [a, gate], scale)
+    if on.adds_nothing(b, to=first):
+        return first
+    return on.apply("ADD", [first, on.apply("MUL", [b, _opposite(on, gate)], scale)], scale)
 
 
 def replacement(on: Sixteen, name: str, inputs: list[int]) -> int:

@@ -56,8 +56,11 @@ class Sixteen:
     def constant(self, value: ArrayLike, scale: float) -> int:
         return self.graph.add_tensor(np.int16, value=np.round(np.divide(value, scale)), scale=scale)
 
-    def is_zero(self, index: int) -> bool:
-        return self.graph.is_constant(index) and not self.graph.content(index).any()
+    def adds_nothing(self, index: int, to: int) -> bool:
+        """Whether a tensor is all zeros, and would not give the other a larger shape."""
+        graph, shape = self.graph, tuple(self.graph[to].shape or ())
+        is_zero = graph.is_constant(index) and not graph.content(index).any()
+        return is_zero and np.broadcast_shapes(graph[index].shape or (), shape) == shape
 
     def widened(self, index: int, unit: float, scale: float) -> int:
         """From booleans or 8 bits, in which 1 stands for `unit`. Older runtimes have no single operator for it."""
