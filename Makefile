@@ -23,10 +23,10 @@ lint: .venv/.test
 	$(BIN)/pip install -e .
 	touch $@
 
-# The runtime of 32-bit Raspberry Pis and Arm's NPU compiler, for the tests. The first needs NumPy 1 and Python 3.11.
-.venv/devices: | .venv/.test
-	$(PYTHON) -m venv $@
-	$@/bin/pip install "ethos-u-vela>=5.3,<6" "numpy<2" tflite-runtime==2.14.0 || (rm -r $@ && false)
+# The runtime of 32-bit Raspberry Pis, for the tests. It needs NumPy 1, and Python 3.11 at the latest.
+.venv/old-runtime: | .venv/.test
+	PYENV_VERSION=3.11 python3.11 -m venv $@
+	$@/bin/pip install "numpy<2" tflite-runtime==2.14.0 || (rm -r $@ && false)
 
 .venv/.test: setup.cfg
 	$(PYTHON) -m venv .venv

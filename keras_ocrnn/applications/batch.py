@@ -6,14 +6,13 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
 from keras_ocrnn.files import PathLike
 
 Paths = PathLike | Iterable[PathLike]
-T = TypeVar("T")
 
 
 def find_files(paths: Paths, suffixes: Collection[str]) -> list[Path]:
@@ -35,7 +34,7 @@ def find_files(paths: Paths, suffixes: Collection[str]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
-def in_parallel(work: Callable[[Any], T], items: Iterable[Any], ahead: int = 2) -> Iterator[T]:
+def in_parallel[T](work: Callable[[Any], T], items: Iterable[Any], ahead: int = 2) -> Iterator[T]:
     """`map(work, items)` on every core, at most `ahead` items a core in front of the reader."""
     threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with ThreadPoolExecutor(threads) as pool:

@@ -45,7 +45,7 @@ class Evaluation:
     scores: np.ndarray
     groups: np.ndarray
 
-    def subset(self, keep: np.ndarray) -> "Evaluation":
+    def subset(self, keep: np.ndarray) -> Evaluation:
         return Evaluation(self.classes, self.truth[keep], self.predicted[keep], self.scores[keep], self.groups[keep])
 
     def confusion(self, weights: np.ndarray | None = None) -> np.ndarray:

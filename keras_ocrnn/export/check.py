@@ -24,7 +24,7 @@ class Tolerances(NamedTuple):
     on_streams: float
 
     @classmethod
-    def of(cls, tolerance: float | None, quantize: str | None = None) -> "Tolerances":
+    def of(cls, tolerance: float | None, quantize: str | None = None) -> Tolerances:
         """The user's tolerance, or the defaults for this kind of export."""
         if tolerance is None:
             # The last digit of a float32 factor adds up over a memory of thousands of steps, in Keras too.
@@ -44,7 +44,7 @@ class Mismatch(Exception):
     batch: Arrays  # The sequences on which it is furthest.
     stream_steps: int | None  # Their length, if they are long streams.
 
-    def only_of(self, runtime: str) -> "Mismatch":
+    def only_of(self, runtime: str) -> Mismatch:
         """Without the errors of the others, if that runtime is past the tolerance."""
         error = self.errors.get(runtime, 0)
         return dataclasses.replace(self, errors={runtime: error}) if error > self.tolerance else self

@@ -65,7 +65,7 @@ class _Copier:
             return old
 
         cells = tuple(map(cell, function.__closure__ or ()))
-        if all(map(operator.is_, cells, function.__closure__ or ())):
+        if all(map(operator.is_, cells, function.__closure__ or (), strict=True)):
             return function
         twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
         twin.__kwdefaults__ = function.__kwdefaults__

@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +11,7 @@ from keras_ocrnn.export.source import Source
 from keras_ocrnn.native.tensor import Shape
 
 # One call of an exported function, by any runtime.
-Runtime: TypeAlias = Callable[[Arrays], Arrays]
+type Runtime = Callable[[Arrays], Arrays]
 
 
 class Form(abc.ABC):

@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_ocrnn.native.tensor import Shape, Tensor
 
-Arrays: TypeAlias = dict[str, np.ndarray]
-Tensors: TypeAlias = dict[str, Tensor]
-Specs: TypeAlias = dict[str, tf.TensorSpec]
+type Arrays = dict[str, np.ndarray]
+type Tensors = dict[str, Tensor]
+type Specs = dict[str, tf.TensorSpec]
 
 
 class ExportError(ValueError):

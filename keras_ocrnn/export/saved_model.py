@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -20,7 +19,7 @@ from keras_ocrnn.export.streaming import Stream, check_options
 from keras_ocrnn.export.whole import Whole
 from keras_ocrnn.files import PathLike, new_output
 
-_Function: TypeAlias = tf.types.experimental.ConcreteFunction
+type _Function = tf.types.experimental.ConcreteFunction
 _TARGET = Target(is_tflite=False)
 
 

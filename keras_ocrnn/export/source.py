@@ -151,7 +151,7 @@ class Source:
         try:
             with self.constants():
                 tf.function(lambda x: model(x), autograph=False).get_concrete_function(free)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             return signature
         return free
 

@@ -107,5 +107,5 @@ class PatchFeatures(keras.Layer):
         return super().get_config() | own
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "PatchFeatures":
+    def from_config(cls, config: dict[str, Any]) -> PatchFeatures:
         return cls(**config | {"encoder": keras.layers.deserialize(config["encoder"])})

@@ -1,7 +1,7 @@
 """Names for values whose classes Keras does not publish."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 # A tensor of the backend in use. The backends' classes share no base.
-Tensor: TypeAlias = Any
-Shape: TypeAlias = tuple[int | None, ...]
+type Tensor = Any
+type Shape = tuple[int | None, ...]

@@ -110,7 +110,7 @@ class Parametrization:
         base = base_point.nearest(stored_base)
         return rotation * base if len(base.shape) == 1 else rotation @ base
 
-    def tuned(self) -> "TunedRetraction":
+    def tuned(self) -> TunedRetraction:
         """The same map on NumPy arrays. Its first use loads Numba."""
         from keras_ocrnn.orthogonal.tuned import TunedRetraction
 

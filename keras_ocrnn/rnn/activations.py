@@ -1,7 +1,6 @@
 """modReLU and the constraint that keeps it continuous, and two variants of ReLU."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -11,7 +10,7 @@ from keras_ocrnn.native.tensor import Tensor
 
 FADE = 0.9
 
-Activation: TypeAlias = Callable[..., Tensor]
+type Activation = Callable[..., Tensor]
 
 
 def modrelu(z: Tensor, bias: Tensor) -> Tensor:

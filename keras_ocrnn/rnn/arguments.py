@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import keras
 
@@ -19,9 +19,9 @@ DEFAULT_MEMORY = 2000
 # Beyond this, what a step forgets nears the rounding of W in float32, and the state could grow.
 MAX_MEMORY = 100_000
 
-Memory: TypeAlias = float | Literal["lossless"]
+type Memory = float | Literal["lossless"]
 # What `keras.initializers.get` and its like take: a name, a config, or the object itself.
-Identifier: TypeAlias = str | dict[str, object] | Callable[..., object] | None
+type Identifier = str | dict[str, object] | Callable[..., object] | None
 
 
 @dataclasses.dataclass

@@ -57,13 +57,13 @@ def _held_for(cell: object) -> _Held:
     return _held.setdefault(running_call(cell) or cell, {}).setdefault(id(cell), _Held())
 
 
-def begin_sequence(cell: "BaseCell") -> None:
+def begin_sequence(cell: BaseCell) -> None:
     """Prepares the weights for the running call of an RNN layer, if there is one. Call it outside the loop."""
     if cell.built and running_call(cell) and _held_for(cell).weights is None:
         _held_for(cell).weights = cell.prepare()
 
 
-def weights_for_step(cell: "BaseCell") -> StepWeights:
+def weights_for_step(cell: BaseCell) -> StepWeights:
     """The weights held for this sequence, or new ones."""
     # Except on JAX, Keras takes one trial step before its loop. On JAX what a step makes cannot leave
     # the loop, so only `get_initial_state` begins a sequence.
@@ -72,7 +72,7 @@ def weights_for_step(cell: "BaseCell") -> StepWeights:
     return _held_for(cell).weights or cell.prepare()
 
 
-def dropped_out(cell: "BaseCell", x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+def dropped_out(cell: BaseCell, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """One step's input and state in training, under the sequence's masks or else new ones."""
     held, rows = _held_for(cell), ops.shape(x)[0]
     if cell.dropout:

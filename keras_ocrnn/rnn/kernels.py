@@ -9,7 +9,7 @@ The arithmetic of single units stays in this file, because Numba's cache watches
 """
 
 import enum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -35,7 +35,7 @@ from keras_ocrnn.native.simd import (
 )
 from keras_ocrnn.rnn.step import StepWeights
 
-_Lanes: TypeAlias = Any  # A register of floats, which exists only in compiled code.
+type _Lanes = Any  # A register of floats, which exists only in compiled code.
 _CHUNK = 144  # Rows gathered for each update of the weights' gradient.
 _ROUNDING = 2.0**-22  # Two units in the last place of a float32.
 

@@ -22,7 +22,7 @@ class Options(NamedTuple):
     unroll: bool
 
     @classmethod
-    def of(cls, layer: keras.Layer) -> "Options":
+    def of(cls, layer: keras.Layer) -> Options:
         return cls(*(getattr(layer, name) for name in cls._fields))
 
 
@@ -54,7 +54,7 @@ class _BareStep:
     __call__ = call
 
 
-def portable_scan(cell: "BaseCell", weights: StepWeights, batch: Sequences, options: Options) -> Outputs:
+def portable_scan(cell: BaseCell, weights: StepWeights, batch: Sequences, options: Options) -> Outputs:
     """Runs `cell.step` in Keras's own loop, because `keras.ops.scan` has no gradient under TensorFlow's XLA."""
 
     def step(projected: Tensor, state: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ def as_step_mask(mask: Tensor | list[Tensor] | None) -> Tensor | None:
     return None if bare is None else ops.cast(ops.squeeze(bare, 2) if len(bare.shape) == 3 else bare, "bool")
 
 
-def _with_dropout(cell: "BaseCell", batch: Sequences) -> Sequences:
+def _with_dropout(cell: BaseCell, batch: Sequences) -> Sequences:
     rows = ops.shape(batch.x)[0]
     if cell.dropout:
         batch = batch._replace(x=batch.x * ops.expand_dims(cell.draw_input_dropout_mask(rows), 1))
@@ -114,7 +114,7 @@ def _with_dropout(cell: "BaseCell", batch: Sequences) -> Sequences:
 
 def run(
     layer: keras.Layer,
-    cell: "BaseCell",
+    cell: BaseCell,
     sequences: Tensor,
     initial_state: Tensor | list[Tensor] | None,
     mask: Tensor | None,

@@ -6,7 +6,7 @@ are done in the recurrence's own callback.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from keras_ocrnn.orthogonal.parametrization import Parametrization, read
 from keras_ocrnn.rnn.cell import OrthogonalCell
 from keras_ocrnn.rnn.step import StepWeights, is_method
 
-_Values: TypeAlias = Sequence[Tensor]  # An absent one is `None`.
+type _Values = Sequence[Tensor]  # An absent one is `None`.
 
 
 class InNumPy(NamedTuple):
@@ -98,7 +98,7 @@ class Stored:
         return InNumPy(self._forgetting.apply(lossless, shifts) if self._forgetting else lossless, pull_back)
 
 
-WeightSource: TypeAlias = Prepared | Stored
+type WeightSource = Prepared | Stored
 
 
 def weight_source(cell: OrthogonalCell) -> WeightSource:

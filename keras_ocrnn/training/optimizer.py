@@ -76,6 +76,6 @@ class SplitOptimizer(keras.optimizers.MultiOptimizer):
         return parts | {"loss_scale_factor": self.loss_scale_factor, "name": self.name, "by_name": self.by_name}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SplitOptimizer":
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> SplitOptimizer:
         parts = {name: keras.optimizers.deserialize(config[name], custom_objects) for name in ("main", "recurrent")}
         return cls(**config | parts | {"by_name": config.get("by_name", True)})

@@ -1,12 +1,13 @@
 """Integer files where devices run them: with CMSIS-NN, on Arm's NPUs, and in tflite-runtime 2.14.
 
-`make .venv/devices` installs the last two. CMSIS-NN's rules are those of TFLite Micro's kernels for it.
+CMSIS-NN's rules are those of TFLite Micro's kernels for it.
 """
 
 import importlib.util
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -22,8 +23,7 @@ import keras_ocrnn as ko
 from keras_ocrnn.export import ExportError, StreamingRunner
 
 ROOT = Path(__file__).parents[2]
-TOOLS = ROOT / ".venv/devices/bin"
-needs_tools = pytest.mark.skipif(not TOOLS.exists(), reason="Needs `make .venv/devices`.")
+VELA, OLD_PYTHON = Path(sys.executable).with_name("vela"), ROOT / ".venv/old-runtime/bin/python"
 # Micro has had a 16-bit kernel for each of these for years, and so has the Ethos-U55.
 SAFE_OPS = """ABS ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LOGISTIC MAXIMUM
     MAX_POOL_2D MINIMUM MUL PAD QUANTIZE RELU RESHAPE SOFTMAX SPLIT STRIDED_SLICE SUB TANH"""
@@ -83,9 +83,8 @@ def test_integer_states_are_handed_back_as_they_are(exported):
     assert_stream_is_close(StreamingRunner(report.path).run(x), model(x), 0.05, report.delay)
 
 
-@needs_tools
 def test_vela_places_every_operator_on_the_npu(exported, tmp_path):
-    command = [TOOLS / "vela", exported[2].path, "--accelerator-config", "ethos-u55-128", "--output-dir", tmp_path]
+    command = [VELA, exported[2].path, "--accelerator-config", "ethos-u55-128", "--output-dir", tmp_path]
     counts = dict(re.findall(r"(\w+) operators = (\d+)", subprocess.check_output(command, text=True)))
     assert int(counts["CPU"]) == 0 < int(counts["NPU"])
 
@@ -150,7 +149,7 @@ for name in sys.argv[1:]:
 """
 
 
-@needs_tools
+@pytest.mark.skipif(not OLD_PYTHON.exists(), reason="Needs `make .venv/old-runtime`.")
 def test_every_mode_and_the_runner_work_in_tflite_runtime_2_14(tmp_path, rng):
     stack = [layers.Embedding(70, 16), layers.Conv1D(32, 3), ko.OrRNN(48, return_sequences=True), ko.RotationStack(8)]
     model = stirred(sequential(*stack, layers.Dense(3), shape=(20,), dtype="int32"), 0.01)
@@ -162,6 +161,6 @@ def test_every_mode_and_the_runner_work_in_tflite_runtime_2_14(tmp_path, rng):
         ko.export.to_tflite(model, tmp_path / names[-1], stem == "step", representative_data=x, **options)
     np.save(tmp_path / "x.npy", x)
     shutil.copy(importlib.util.find_spec("ocrnn_runner").origin, tmp_path)
-    subprocess.run([TOOLS / "python", "-c", _IN_THE_OLD_RUNTIME, *names], cwd=tmp_path, check=True)
+    subprocess.run([OLD_PYTHON, "-c", _IN_THE_OLD_RUNTIME, *names], cwd=tmp_path, check=True)
     for name in names:
         assert_close(np.load(tmp_path / f"{name}.npy"), model(x), 0.05)

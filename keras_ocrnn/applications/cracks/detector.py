@@ -80,7 +80,7 @@ class Detector(Stored):
     false_alarm_rate: float
 
     @classmethod
-    def pretrained(cls) -> "Detector":
+    def pretrained(cls) -> Detector:
         """For concrete, photographed from about a metre."""
         return cls.load(str(importlib.resources.files("ocrnn_crack_detector")))
 

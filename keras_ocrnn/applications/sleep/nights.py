@@ -48,7 +48,7 @@ class Night:
         """The labels that can be learned from: -1 also where the signal is unusable."""
         return np.where(self.quality == GOOD, self.stages, -1)
 
-    def trimmed(self) -> "Night":
+    def trimmed(self) -> Night:
         """With at most 30 minutes before the first sleep and after the last."""
         asleep = np.flatnonzero(self.stages > 0)
         if not len(asleep):

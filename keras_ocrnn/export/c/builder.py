@@ -2,15 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from keras_ocrnn.export.c.loops import Nest, wrapped
 from keras_ocrnn.export.c.program import INT16, INT32, Buffer, Call, Constant, Map, Node, Reduce, Store, View
-
-_Node = TypeVar("_Node", bound=Node)
 
 
 class Piece(NamedTuple):
@@ -41,7 +39,7 @@ class Builder:
         self._constants: dict[object, Constant] = {}
         self._maps: dict[object, Map] = {}
 
-    def add(self, node: _Node) -> _Node:
+    def add[Kind: Node](self, node: Kind) -> Kind:
         self.nodes.append(node)
         return node
 

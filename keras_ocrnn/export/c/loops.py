@@ -76,7 +76,7 @@ class Nest:
     def place(self, places: np.ndarray) -> str:
         """The C expression for an array's place in each round."""
         steps = [int(places[math.prod(self._shape[axis + 1 :])] - places[0]) for axis in range(len(self._shape))]
-        regular = places[0] + sum(map(np.multiply, np.indices(self._shape, sparse=True), steps))
+        regular = places[0] + sum(map(np.multiply, np.indices(self._shape, sparse=True), steps, strict=True))
         if np.array_equal(np.ravel(regular), places):
             return _sum([(c.name, step) for c, step in zip(self.counters, steps, strict=True)], int(places[0]))
         return f"{self._table(places)}[{self.place(np.arange(len(places)))}]"

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -32,7 +32,7 @@ class Use(NamedTuple):
         return value
 
 
-Rule: TypeAlias = Callable[[Use], View | list[View]]
+type Rule = Callable[[Use], View | list[View]]
 
 
 def rearranged(

@@ -180,7 +180,7 @@ def _patches(use: Use, x: View, size: tuple[int, ...], repeats_edge: bool = Fals
     rates = getattr(options, "dilationHFactor", 1), getattr(options, "dilationWFactor", 1)
     spans = [(taps - 1) * rate + 1 for taps, rate in zip(size, rates, strict=True)]
     if options.padding == schema.Padding.SAME:
-        padding = [(0, 0), *map(same_padding, x.shape[1:3], spans, strides), (0, 0)]
+        padding = [(0, 0), *map(same_padding, x.shape[1:3], spans, strides, strict=True), (0, 0)]
         x = rearranged(use.arithmetic, lambda a: np.pad(a, padding, "edge" if repeats_edge else "constant"), [x])
     windows = np.lib.stride_tricks.sliding_window_view(x.places, tuple(spans), (1, 2))
     return x._replace(places=windows[:, :: strides[0], :: strides[1], :, :: rates[0], :: rates[1]])

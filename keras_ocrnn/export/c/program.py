@@ -31,7 +31,7 @@ class View(NamedTuple):
         peak: The largest magnitude that calibration saw, if it looked.
     """
 
-    node: "Node"
+    node: Node
     places: np.ndarray
     fixed: Fixed | None = None
     peak: float | None = None
@@ -53,11 +53,11 @@ class View(NamedTuple):
     def constant(self) -> np.ndarray | None:
         return np.asarray(self.node.values[self.places]) if isinstance(self.node, Constant) else None
 
-    def moved(self, function: Callable[[np.ndarray], np.ndarray]) -> "View":
+    def moved(self, function: Callable[[np.ndarray], np.ndarray]) -> View:
         """After a function that only rearranges, picks or repeats the entries of an array."""
         return self._replace(places=np.asarray(function(self.places)))
 
-    def reshape(self, *shape: int) -> "View":
+    def reshape(self, *shape: int) -> View:
         return self._replace(places=self.places.reshape(shape))
 
 
@@ -76,16 +76,16 @@ class Node:
     size: int
     label: str
     operands: list[View] = dataclasses.field(default_factory=list)
-    arrays: list["Node"] = dataclasses.field(default_factory=list)
-    home: "Node | None" = None
+    arrays: list[Node] = dataclasses.field(default_factory=list)
+    home: Node | None = None
 
     def view(self, *shape: int) -> View:
         return View(self, np.arange(self.size).reshape(shape))
 
-    def inputs(self) -> list["Node"]:
+    def inputs(self) -> list[Node]:
         return [*(operand.node for operand in self.operands), *self.arrays, *([self.home] if self.home else [])]
 
-    def memory(self) -> "Node":
+    def memory(self) -> Node:
         return self.home.memory() if self.home else self
 
 

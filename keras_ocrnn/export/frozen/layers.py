@@ -4,7 +4,6 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -26,7 +25,7 @@ from keras_ocrnn.rnn.rotation.stack import RotationStack
 from keras_ocrnn.rnn.sequences import Options, Outputs, Sequences
 from keras_ocrnn.rnn.traversal import all_layers
 
-_Methods: TypeAlias = dict[str, Callable[..., object]]
+type _Methods = dict[str, Callable[..., object]]
 # Their weights may have several axes, and still are no factor of a product.
 _NORMALISING = (layers.Normalization, layers.LayerNormalization, layers.RMSNormalization)
 

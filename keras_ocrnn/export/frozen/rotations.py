@@ -34,7 +34,7 @@ class _Complex(NamedTuple):
     imaginary: Tensor
 
     @classmethod
-    def of_units(cls, values: Tensor) -> "_Complex":
+    def of_units(cls, values: Tensor) -> _Complex:
         return cls(values[..., ::2], values[..., 1::2])
 
     def to_units(self) -> Tensor:
@@ -42,7 +42,7 @@ class _Complex(NamedTuple):
         halves = tf.reshape(tf.concat(list(self), 1), (-1, 2, self.real.shape[-1]))
         return tf.reshape(tf.transpose(halves, (0, 2, 1)), (-1, 2 * self.real.shape[-1]))
 
-    def turned(self, factor: "_Complex", plus: "_Complex") -> "_Complex":
+    def turned(self, factor: _Complex, plus: _Complex) -> _Complex:
         real = self.real * factor.real - self.imaginary * factor.imaginary
         imaginary = self.real * factor.imaginary + self.imaginary * factor.real
         return _Complex(real + plus.real, imaginary + plus.imaginary)
@@ -62,7 +62,7 @@ class FrozenRotations(FrozenCell):
         super().__init__(weights, target)
 
     @classmethod
-    def of(cls, cell: RotationRNNCell, target: Target) -> "FrozenRotations":
+    def of(cls, cell: RotationRNNCell, target: Target) -> FrozenRotations:
         step = cell.prepare()
         return cls(cell.read_weights().planes(cell.memory), step.kernel, step.bias, target)
 

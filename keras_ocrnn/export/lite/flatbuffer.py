@@ -1,7 +1,6 @@
 """Reading and editing a TFLite file through LiteRT's schema classes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeAlias
 
 import flatbuffers
 import numpy as np
@@ -9,13 +8,13 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 from numpy.typing import ArrayLike, DTypeLike
 
-Operator: TypeAlias = schema.OperatorT
+type Operator = schema.OperatorT
 
 
 class Graph:
     """One subgraph of a `File`."""
 
-    def __init__(self, file: "File", subgraph: schema.SubGraphT) -> None:
+    def __init__(self, file: File, subgraph: schema.SubGraphT) -> None:
         self.file, self.subgraph = file, subgraph
         subgraph.operators = subgraph.operators or []
 

@@ -37,10 +37,10 @@ class Signal:
     values: Tensor
     mask: Tensor | None = None
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Signal":
+    def map(self, function: Callable[[Tensor], Tensor]) -> Signal:
         return Signal(function(self.values), None if self.mask is None else function(self.mask))
 
-    def steps(self, start: int, stop: int) -> "Signal":
+    def steps(self, start: int, stop: int) -> Signal:
         return self.map(lambda tensor: tensor[:, start:stop])
 
 
@@ -56,7 +56,7 @@ class Arguments(NamedTuple):
         leaves = keras.tree.flatten([self.positional, others, self.named.get("mask")])
         return [leaf for leaf in leaves if isinstance(leaf, Wire)]
 
-    def filled(self, tensors: Sequence[object]) -> "Arguments":
+    def filled(self, tensors: Sequence[object]) -> Arguments:
         by_wire = dict(zip(self.wires(), tensors, strict=True))
         return keras.tree.map_structure(lambda leaf: by_wire[leaf] if isinstance(leaf, Wire) else leaf, self)
 

@@ -1,7 +1,7 @@
 """Which step each type of layer becomes."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
 import keras
 
@@ -30,8 +30,7 @@ class Request(NamedTuple):
 
 
 # A rule that returns `None` leaves the layer to be judged by its operations.
-Rule: TypeAlias = Callable[[Request], Step | None]
-_UserRule = TypeVar("_UserRule", bound=Callable[[keras.Layer, Shape], Step])
+type Rule = Callable[[Request], Step | None]
 
 _RULES: dict[type, Rule] = {}
 
@@ -47,7 +46,7 @@ def built_in(*layer_classes: type) -> Callable[[Rule], Rule]:
     return register
 
 
-def register_rule(layer_class: type) -> Callable[[_UserRule], _UserRule]:
+def register_rule[UserRule: Callable[[keras.Layer, Shape], Step]](layer_class: type) -> Callable[[UserRule], UserRule]:
     """Tells streaming exports what a layer of your own does along time. The export checks it against the layer.
 
     Args:
@@ -68,7 +67,7 @@ def register_rule(layer_class: type) -> Callable[[_UserRule], _UserRule]:
     if not (isinstance(layer_class, type) and issubclass(layer_class, keras.Layer)):
         raise TypeError(f"Argument `layer_class` must be a class of Keras layers. Received: {layer_class!r}")
 
-    def register(function: _UserRule) -> _UserRule:
+    def register(function: UserRule) -> UserRule:
         def rule(request: Request) -> Step:
             step = function(request.layer, request.call.inputs[0].shape)
             if not isinstance(step, Step):

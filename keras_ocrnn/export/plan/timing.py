@@ -7,7 +7,7 @@ nothing, because a layer has not seen enough input yet. Times are counted in slo
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 
 class Clock(NamedTuple):
@@ -54,10 +54,10 @@ class Latest(NamedTuple):
     hop: Fraction
 
     @classmethod
-    def joined(cls, parts: Sequence["Latest"]) -> "Latest":
+    def joined(cls, parts: Sequence[Latest]) -> Latest:
         """That of a value which is computed from these."""
         return cls(*map(max, zip(*parts, strict=True)))
 
 
 # A value that does not depend on the stream has no timing.
-Timing: TypeAlias = Clock | Latest | None
+type Timing = Clock | Latest | None

@@ -37,7 +37,7 @@ def _examined(request: Request, length: int) -> time_axis.Findings | None:
     try:
         with request.source.constants():
             return time_axis.examine(run, specs, timed)
-    except (ValueError, TypeError, tf.errors.OpError):
+    except ValueError, TypeError, tf.errors.OpError:
         return None
 
 

@@ -4,7 +4,7 @@ A block reads its source (normalisation, ReLU and dropout), multiplies by its ke
 short enough that only the states ever leave the first-level cache. An empty array stands for an absent one.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import literal_unroll
@@ -25,7 +25,7 @@ from keras_ocrnn.native.simd import (
     swap_pairs,
 )
 
-_Lanes: TypeAlias = Any  # A register of floats, which exists only in compiled code.
+type _Lanes = Any  # A register of floats, which exists only in compiled code.
 CHUNK = 72
 
 # The rows of `Source.reading`. A value v is read as z = (v - MEAN) * SCALE + OFFSET, times SLOPE if z is negative.

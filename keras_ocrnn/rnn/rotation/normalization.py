@@ -24,7 +24,7 @@ class Moments(NamedTuple):
     variance: Tensor
 
     @classmethod
-    def of(cls, values: Tensor, mask: Tensor | None) -> "Moments":
+    def of(cls, values: Tensor, mask: Tensor | None) -> Moments:
         """Those of the live steps of `(batch, length, channels)`."""
         count = ops.shape(values)[0] * ops.shape(values)[1] if mask is None else ops.sum(ops.cast(mask, "int32"))
         count = ops.maximum(ops.cast(count, values.dtype), 1)
@@ -38,7 +38,7 @@ class Moments(NamedTuple):
         correction = mean(centred)
         return cls(rough + correction, mean(ops.square(centred)) - ops.square(correction))
 
-    def blend(self, other: "Moments", share: Tensor) -> "Moments":
+    def blend(self, other: Moments, share: Tensor) -> Moments:
         """The moments of a mixture in which `other` has this share."""
         gap = other.mean - self.mean
         variance = (self.variance + share * gap * gap) * (1 - share) + other.variance * share

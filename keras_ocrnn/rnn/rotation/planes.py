@@ -6,7 +6,7 @@ Units 2k and 2k + 1 are the real and the imaginary part of plane k, which a step
 
 import dataclasses
 import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -15,7 +15,7 @@ from keras import ops
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.retention import Retention
 
-_Ends: TypeAlias = float | list[float]
+type _Ends = float | list[float]
 
 # The rows of an origin and of its shifts.
 TIME, ANGLE = range(2)
