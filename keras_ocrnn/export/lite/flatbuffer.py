@@ -10,6 +10,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 type Operator = schema.OperatorT
 
+# LiteRT's `opcode_to_name` takes the class's `__firstlineno__` for the operator with that number.
+_NAMES = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
+
 
 class Graph:
     """One subgraph of a `File`."""
@@ -133,7 +136,7 @@ class File:
         self.graphs = [Graph(self, subgraph) for subgraph in self.model.subgraphs]
 
     def name(self, op: Operator) -> str:
-        return flatbuffer_utils.opcode_to_name(self.model, op.opcodeIndex)
+        return _NAMES[flatbuffer_utils.get_builtin_code_from_operator_code(self.model.operatorCodes[op.opcodeIndex])]
 
     def op_names(self) -> tuple[str, ...]:
         return tuple(sorted({self.name(op) for graph in self.graphs for op in graph.subgraph.operators}))
