@@ -1,3 +1,9 @@
+import gc
+import os
+
+# The tests compile thousands of small programs and run each a few times, so optimising their machine code does not pay.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1")
+
 import keras
 import numpy as np
 import pytest
@@ -26,6 +32,12 @@ def pytest_collection_modifyitems(config, items):
     if not ON_TENSORFLOW:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("tensorflow")])
         items[:] = [item for item in items if not item.get_closest_marker("tensorflow")]
+
+
+def pytest_collection_finish():
+    """Tracing makes so many objects that the collector would keep walking through all of TensorFlow's."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True)

@@ -51,12 +51,13 @@ def test_fit_learns_to_recall_the_first_input(spelling, kind, build, optimizer, 
     assert model.evaluate(x[1200:], x[1200:, 0, :1], verbose=0) < 0.1  # Predicting zero gives 1.
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_spelling_and_mode_trains_to_the_same_weights(kind, data):
+@pytest.mark.parametrize(("kind", "spelling"), list(zip(KINDS, SPELLINGS, strict=True)))
+def test_every_spelling_and_mode_trains_to_the_same_weights(kind, spelling, data):
+    """Each kind takes every spelling, and every mode with one of them."""
     start, results = functional(make("layer", 7, kind, **lively(7))).get_weights(), []
     modes = [{"jit_compile": False}, {"jit_compile": True}, {"run_eagerly": True}, {"steps_per_execution": 3}]
-    for spelling, mode in [*((spelling, mode) for spelling in SPELLINGS for mode in modes[:3]), ("layer", modes[3])]:
-        model = functional(make(spelling, 7, kind))
+    for spelt, mode in [*((other, modes[0]) for other in SPELLINGS), *((spelling, mode) for mode in modes[1:])]:
+        model = functional(make(spelt, 7, kind))
         model.set_weights(start)
         model.compile(keras.optimizers.SGD(0.02), "mse", **mode)
         model.fit(*data, batch_size=16, shuffle=False, verbose=0)

@@ -16,9 +16,12 @@ _COMPARED_CALLS = 4
 
 
 def main(path: str, warm_up_calls: int) -> None:
-    content, arena = Path(path).read_bytes(), 2**26
-    micro, lite = runtime.Interpreter.from_bytes(content, arena_size=arena), Interpreter(model_content=content)
+    content = Path(path).read_bytes()
+    lite = Interpreter(model_content=content)
     lite.allocate_tensors()
+    # Ample room for every tensor at once, with its bookkeeping and a kernel's scratch.
+    arena = 2**14 + sum(256 + 16 * int(np.prod(tensor["shape"])) for tensor in lite.get_tensor_details())
+    micro = runtime.Interpreter.from_bytes(content, arena_size=arena)
     rng, inputs, outputs = np.random.default_rng(0), lite.get_input_details(), lite.get_output_details()
     latest: dict[str, np.ndarray] = {}
     pairs: list[list[list[float]]] = [[[], []] for _ in outputs]

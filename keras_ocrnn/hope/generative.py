@@ -182,9 +182,11 @@ class HOPE(keras.Model):
             self._start(sample)
         if not self.compiled:
             rate = keras.optimizers.schedules.InverseTimeDecay(0.01, 200, 1)
-            # XLA halves a step, and its compiling costs as much as some thousands of them.
+            # XLA halves a step, and its compiling costs as much as some thousands of them. Without it, JAX runs
+            # operation by operation.
             large = not hasattr(x, "shape") or len(x) * self.components > _WORTH_COMPILING
-            self.compile(keras.optimizers.Adam(rate), jit_compile=large, steps_per_execution=32 if large else 1)
+            with_xla = large or keras.config.backend() == "jax"
+            self.compile(keras.optimizers.Adam(rate), jit_compile=with_xla, steps_per_execution=32 if large else 1)
         history = super().fit(x, y, batch_size or (512 if hasattr(x, "shape") else None), *args, **kwargs)
         if not np.isfinite(history.history["loss"][-1:]).all():
             raise ValueError("The loss is not finite: `x` holds NaN or infinity, or the learning rate is too high.")

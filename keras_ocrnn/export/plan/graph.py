@@ -80,7 +80,7 @@ class Call(NamedTuple):
     def refusal(self, reason: str) -> ExportError:
         return ExportError(
             f"Layer '{self.layer.name}' ({type(self.layer).__name__}) cannot stream: {reason}. "
-            "Export with `streaming=False`."
+            "`to_tflite` and `to_saved_model` export it whole, with `streaming=False`."
         )
 
 
