@@ -21,8 +21,8 @@ QUANTIZATIONS = ("float16", "dynamic", "int8")
 
 
 def _finished(converted: Converted, target: Target) -> bytes:
-    form = converted.form
-    file = File(for_micro.respelled(converted.content, form.example()) if target.streaming else converted.content)
+    form, suits_micro = converted.form, target.streaming and target.quantize in (None, "int8")
+    file = File(for_micro.respelled(converted.content, form.example()) if suits_micro else converted.content)
     if target.quantize == "int8":
         integer.quantize(file, functools.partial(calibrate, form), target)
     elif target.quantize:

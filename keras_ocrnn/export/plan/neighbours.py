@@ -68,7 +68,7 @@ class _Pooling(Sliding):
 
 class _MaxPooling(_Pooling):
     def without_padding(self, tick: Tick, steps: Tensor, real: Tensor) -> Tensor:
-        return self.function(where(real, steps, least(steps)))
+        return self.function(where(real, steps, _least(steps)))
 
 
 class _AveragePooling(_Pooling):
@@ -77,7 +77,7 @@ class _AveragePooling(_Pooling):
         return tick.mean_of_real(self.function(steps), tf.maximum(counts, 1), self.span)
 
 
-def least(steps: Tensor) -> Tensor:
+def _least(steps: Tensor) -> Tensor:
     """A filler that loses every maximum over time. Minus infinity would leave an integer file no range."""
     return -tf.reduce_max(-steps, 1, keepdims=True)
 

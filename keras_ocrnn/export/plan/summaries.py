@@ -4,7 +4,6 @@ import tensorflow as tf
 from keras import layers
 
 from keras_ocrnn.export.plan.graph import Signal, StackMean
-from keras_ocrnn.export.plan.neighbours import least
 from keras_ocrnn.export.plan.rules import Request, built_in
 from keras_ocrnn.export.plan.steps import Site, Step, Windowed
 from keras_ocrnn.export.plan.tick import Tick, where
@@ -53,7 +52,8 @@ class Mean(_Reduction):
 class Max(_Reduction):
     def reduce(self, tick: Tick, signal: Signal, earlier: int) -> Tensor:
         window = tick.recall("window", signal.values, earlier)
-        return tf.reduce_max(where(tick.real(-earlier, tick.count), window, least(window)), 1)
+        # The newest step stands in for those that have not come.
+        return tf.reduce_max(where(tick.real(-earlier, tick.count), window, window[:, -1:]), 1)
 
 
 class Last(_Reduction):
