@@ -1,11 +1,13 @@
 """Runs keras-ocrnn's streaming TFLite files. Copy it to the device: it needs NumPy, and LiteRT or tflite-runtime."""
 
+from __future__ import annotations  # Devices may still have Python 3.9.
+
 import json
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -15,8 +17,9 @@ try:
 except ModuleNotFoundError:  # LiteRT has no wheels for 32-bit systems.
     from tflite_runtime.interpreter import Interpreter
 
-_Arrays: TypeAlias = dict[str, np.ndarray]
-_Input: TypeAlias = ArrayLike | dict[str, ArrayLike]
+if TYPE_CHECKING:
+    _Arrays = dict[str, np.ndarray]
+    _Input = ArrayLike | dict[str, ArrayLike]
 
 _MARK = "keras-ocrnn layout: "
 

@@ -108,6 +108,11 @@ def export(data):
                 size,
                 best_of(functools.partial(ko.export.to_tflite, ours, "m.tflite", *options, overwrite=True), 1),
             )
+        yield (
+            "`to_c`, int8",
+            size,
+            best_of(functools.partial(ko.export.to_c, ours, "m.c", "int8", x, overwrite=True), 1),
+        )
         yield "`ocrnn export`", size, ocrnn("export", "m.keras", "m.tflite", "--overwrite")
         yield "`ocrnn inspect`", size, ocrnn("inspect", "m.keras")
 

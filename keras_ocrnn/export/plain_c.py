@@ -146,9 +146,9 @@ def to_c(
         text = code.source(header.name)
         with trial.built(code, text, header.name, code.header(stream.layout)) as compiled:
             # The graph shows how the states grow, which the struct hides.
-            runtimes = {"LiteRT": runtime.open_file(converted.content)} | (
-                {"C": compiled.runtime} if compiled.runtime else {}
-            )
+            runtimes = {"LiteRT": runtime.open_file(converted.content)}
+            if compiled.runtime:
+                runtimes["C"] = compiled.runtime
             try:
                 error, reset_after = check(stream, runtimes, tolerances)
             except Mismatch as mismatch:

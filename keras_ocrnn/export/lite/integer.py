@@ -28,7 +28,14 @@ def _has_kernel(graph: Graph, op: Operator, streaming: bool) -> bool:
 
 
 class _Rewriter:
-    """Replaces the operators of one subgraph, in order, converting tensors where types meet."""
+    """Replaces the operators of one subgraph, in order, converting tensors where types meet.
+
+    Args:
+        graph: The subgraph.
+        peaks: Those of its tensors.
+        moments: Those of the file's matrices.
+        for_npu: Whether every choice is made by gates, also where its booleans come from outside the integers.
+    """
 
     def __init__(
         self, graph: Graph, peaks: dict[int, float], moments: dict[bytes, measuring.Moments], for_npu: bool
@@ -151,17 +158,14 @@ def quantize(file: File, calibrate: Callable[[Runtime], None], target: Target) -
     streaming, integer_io = target.streaming, target.integer_io
     if streaming:
         for_integers.respell(file)
-    weights.level_rows(file, fences.learned(file))
-    chosen = regions.in_integers(
-        file, fences.remove(file), functools.partial(_has_kernel, streaming=streaming), integer_io
-    )
+    weights.level_rows(file, fences.learned(file), "int8")
+    has_kernel = functools.partial(_has_kernel, streaming=streaming)
+    chosen = regions.in_integers(file, fences.remove(file), has_kernel, integer_io)
     found, main = measuring.measure(file, chosen, calibrate, with_ports=integer_io), file.graphs[0]
     states = {state: following for state, following in file.states().items() if main.is_float(state)}
     for graph, peaks in zip(file.graphs, found.peaks, strict=True):
-        rewriter, has_integer_ports = (
-            _Rewriter(graph, peaks, found.moments, for_npu=streaming and integer_io and graph is main),
-            integer_io and graph is main,
-        )
+        has_integer_ports = integer_io and graph is main
+        rewriter = _Rewriter(graph, peaks, found.moments, for_npu=streaming and has_integer_ports)
         if has_integer_ports:
             _take_integers(rewriter)
         for op in graph.rewriting():

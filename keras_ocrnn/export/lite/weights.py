@@ -14,7 +14,8 @@ _PRODUCTS = {"FULLY_CONNECTED": 9, "CONV_2D": 5, "DEPTHWISE_CONV_2D": 6}
 # With fewer weights, 8 bits save little, and rounding the input for them costs more than the product.
 _FEWEST_FOR_EIGHT_BITS = 1024
 _LEAST_SHRINKAGE = 0.003
-_MOST_UNEVEN_ROWS = 2  # Rows whose largest weights differ by more are levelled.
+# Rows whose largest weights differ by less can share a scale in an integer file, where levelling them is slow.
+_MOST_UNEVEN_ROWS = 2
 _LARGEST_HALF = np.finfo(np.float16).max
 
 
@@ -62,11 +63,11 @@ def in_eight_bits(graph: Graph, index: int, product: str, moments: Mapping[bytes
     return graph.add_tensor(np.int8, value=levels, scale=steps.ravel(), axis=axis or 0)
 
 
-def _level(graph: Graph, op: Operator, matrix: np.ndarray) -> None:
+def _level(graph: Graph, op: Operator, matrix: np.ndarray, unevenness: float) -> None:
     """`op` becomes the last of the product, its gains and its bias."""
     steps, options, bias = steps_of(matrix, axis=0), op.builtinOptions, [*op.inputs, -1][2]
     is_on_their_grids = np.allclose(matrix / steps, np.round(matrix / steps), atol=0.01)  # As a recurrent matrix is.
-    if steps.max() <= steps.min() * (1 if is_on_their_grids else _MOST_UNEVEN_ROWS):
+    if steps.max() <= steps.min() * (1 if is_on_their_grids else unevenness):
         return
     gains = np.ceil(steps / steps.max() * 32767) / 32767  # These are exact in 16 bits.
     activation, options.fusedActivationFunction = options.fusedActivationFunction, schema.ActivationFunctionType.NONE
@@ -80,13 +81,14 @@ def _level(graph: Graph, op: Operator, matrix: np.ndarray) -> None:
         graph.replace(op, "ADD", [scaled, bias], schema.AddOptionsT(activation))
 
 
-def level_rows(file: File, learned: Collection[Operator], fewest_weights: int = 0) -> None:
+def level_rows(file: File, learned: Collection[Operator], mode: str) -> None:
     """Brings the rows of each dense matrix to one size, and multiplies the product by what that took away."""
+    fewest_weights, unevenness = (0, _MOST_UNEVEN_ROWS) if mode == "int8" else (_FEWEST_FOR_EIGHT_BITS, 1)
     for graph in file.graphs:
         for op in graph.rewriting():
             matrix = _constant(graph, op, 1) if op in learned and file.name(op) == "FULLY_CONNECTED" else None
             if matrix is not None and matrix.size >= fewest_weights:
-                _level(graph, op, matrix)
+                _level(graph, op, matrix, unevenness)
 
 
 def _constant(graph: Graph, op: Operator, place: int) -> np.ndarray | None:
@@ -129,7 +131,7 @@ def _shrink_table(graph: Graph, op: Operator) -> None:
 def quantize(file: File, mode: str) -> None:
     """For `"float16"` or `"dynamic"`, of a file that still has its fences. A table of embeddings counts as a matrix."""
     if mode == "dynamic":
-        level_rows(file, fences.learned(file), _FEWEST_FOR_EIGHT_BITS)
+        level_rows(file, fences.learned(file), mode)
     learned = fences.remove(file)
     for graph in file.graphs:
         read_by_learned = {index for op in graph.subgraph.operators if op in learned for index in op.inputs}
