@@ -17,7 +17,7 @@ from ai_edge_litert.interpreter import Interpreter
 from ai_edge_litert.tools import flatbuffer_utils
 from helpers import assert_close, stirred
 from keras import layers
-from zoo import SMALL, STREAMING, assert_stream_is_close, floats, rnn, sequential
+from zoo import SMALL, STREAMING, assert_stream_is_close, floats, rnn, sequential, waves
 
 import keras_ocrnn as ko
 from keras_ocrnn.export import ExportError, StreamingRunner
@@ -83,10 +83,21 @@ def test_integer_states_are_handed_back_as_they_are(exported):
     assert_stream_is_close(StreamingRunner(report.path).run(x), model(x), 0.05, report.delay)
 
 
-def test_vela_places_every_operator_on_the_npu(exported, tmp_path):
-    command = [VELA, exported[2].path, "--accelerator-config", "ethos-u55-128", "--output-dir", tmp_path]
-    counts = dict(re.findall(r"(\w+) operators = (\d+)", subprocess.check_output(command, text=True)))
-    assert int(counts["CPU"]) == 0 < int(counts["NPU"])
+def placed_by_vela(path):
+    command = [VELA, path, "--accelerator-config", "ethos-u55-128", "--output-dir", path.parent]
+    counts = re.findall(r"(\w+) operators = (\d+)", subprocess.check_output(command, text=True))
+    return {processor: int(count) for processor, count in counts}
+
+
+def test_vela_places_every_operator_on_the_npu(exported):
+    counts = placed_by_vela(exported[2].path)
+    assert counts["CPU"] == 0 < counts["NPU"]
+
+
+def test_vela_takes_the_network_behind_a_float_front_end_and_its_mask(file):
+    model = sequential(ko.MFCC(8000, 8, 128, 64, 12, causal=True), ko.RotationStack(8), shape=(1024,))
+    assert "LOG" in ko.export.to_tflite(model, file, True, "int8", waves(8, 0), integer_io=True).in_float
+    assert placed_by_vela(file)["NPU"] > 40
 
 
 def test_micro_agrees_on_integers(exported, tmp_path):

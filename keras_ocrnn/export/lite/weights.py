@@ -55,7 +55,7 @@ def in_eight_bits(graph: Graph, index: int, product: str, moments: Mapping[bytes
     """A new tensor for a product's constant weights.
 
     A convolution's have a scale for each output channel. A dense matrix has one in all, because CMSIS-NN takes no
-    more with 16-bit input, and LiteRT before 2.16 with float input. `level_rows` makes up for that.
+    more with 16-bit input, and tflite-runtime 2.14 with float input. `level_rows` makes up for that.
     """
     weights, axis = graph.content(index), {"FULLY_CONNECTED": None, "CONV_2D": 0, "DEPTHWISE_CONV_2D": 3}[product]
     steps = steps_of(weights, axis)
