@@ -95,8 +95,9 @@ def test_vela_places_every_operator_on_the_npu(exported):
 
 
 def test_vela_takes_the_network_behind_a_float_front_end_and_its_mask(file):
-    model = sequential(ko.MFCC(8000, 8, 128, 64, 12, causal=True), ko.RotationStack(8), shape=(1024,))
-    assert "LOG" in ko.export.to_tflite(model, file, True, "int8", waves(8, 0), integer_io=True).in_float
+    model = sequential(ko.MFCC(8000, 8, 128, 64, 12, causal=True), ko.RotationStack(8), shape=(1000,))
+    report = ko.export.to_tflite(model, file, True, "int8", waves(8, 0)[:, :1000], integer_io=True)
+    assert (report.lead, "LOG" in report.in_float) == (24, True)
     assert placed_by_vela(file)["NPU"] > 40
 
 

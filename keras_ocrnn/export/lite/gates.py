@@ -3,8 +3,6 @@
 TFLite Micro compares few types, and most of Arm's NPUs have no booleans at all.
 """
 
-import numpy as np
-
 from keras_ocrnn.export.lite.flatbuffer import Graph, Operator
 from keras_ocrnn.export.lite.sixteen import GATE_SCALE, Kind, Sixteen, kind_of
 
@@ -24,15 +22,10 @@ def can_replace(graph: Graph, op: Operator) -> bool:
     return graph.is_flag(output) and kind_of(name) == Kind.SAME_SCALE and name != "SELECT_V2"
 
 
-def from_flags(on: Sixteen, flags: int, via_float: bool) -> int:
-    """For the Ethos-U55, Vela 5.3 crashes on a cast of booleans to integers. One to floats it leaves to the CPU."""
-    graph = on.graph
-    if graph.is_constant(flags):
-        return on.constant(graph.content(flags), GATE_SCALE)
-    if not via_float:
-        return on.widened(flags, 1, GATE_SCALE)
-    numbers = graph.add_op("CAST", [flags], [graph.add_tensor(np.float32, like=flags)])
-    return graph.add_op("QUANTIZE", [numbers], [graph.add_tensor(np.int16, like=flags, scale=GATE_SCALE)])
+def from_flags(on: Sixteen, flags: int) -> int:
+    if on.graph.is_constant(flags):
+        return on.constant(on.graph.content(flags), GATE_SCALE)
+    return on.widened(flags, 1, GATE_SCALE)
 
 
 def _opposite(on: Sixteen, gate: int) -> int:

@@ -45,7 +45,6 @@ class _Rewriter:
         self.integers: dict[int, dict[float, int]] = {}  # By float tensor and scale; the first is its own.
         self.integer_only: set[int] = set()
         self.gates: dict[int, int] = {}  # By boolean tensor.
-        self.from_floats: set[int] = set()  # What operators outside the integers have made of floats.
 
     def scale(self, index: int) -> float:
         if index in self.integers:
@@ -73,7 +72,7 @@ class _Rewriter:
 
     def as_gate(self, index: int) -> int:
         if index not in self.gates:
-            self.gates[index] = gates.from_flags(self.sixteen, index, via_float=index in self.from_floats)
+            self.gates[index] = gates.from_flags(self.sixteen, index)
         return self.gates[index]
 
     def define(self, index: int, integer: int) -> None:
@@ -128,8 +127,6 @@ class _Rewriter:
         if not is_chosen or (graph.is_flag(op.outputs[0]) and not reads_gates and not reads_numbers):
             for index in op.inputs:
                 self.as_float(index)
-            if reads_numbers or not self.from_floats.isdisjoint(op.inputs):
-                self.from_floats.update(op.outputs)
         elif name == "GATHER" or name in gates.OPERATORS or (name == "SELECT_V2" and (reads_gates or self.for_npu)):
             self.define(op.outputs[0], self._looked_up(op) if name == "GATHER" else self._with_gates(op, name))
             op.outputs = [graph.add_tensor(np.float32)]

@@ -61,6 +61,8 @@ def _of_graph(graph: Graph, able: set[Operator], learned: Collection[Operator], 
         moves, gives_flags = name(op) in _MOVING, graph.is_flag(op.outputs[0])
         if op in learned and not gives_flags and (not moves or any(writers.get(i) in chosen for i in op.inputs)):
             return True
+        if integer_io and name(op) == "CAST" and graph.is_flag(op.inputs[0]):
+            return True  # Whoever needs a float gets it from the integer, and the booleans can go.
         may_follow = integer_io or moves or op in learned or op not in on_signals
         return may_follow and all(reader in chosen for index in op.outputs for reader in readers[index])
 

@@ -109,7 +109,11 @@ class Tick:
 
     def zeroed(self, values: Tensor) -> Tensor:
         """With zeros in the slots before Keras's first step."""
-        return values if self.clock.zeros_before else where(self.real(0, self.count), values)
+        real = None if self.clock.zeros_before else self.real(0, self.count)
+        if real is not None and self.target.integer_io and not self.target.is_c and values.dtype.is_floating:
+            # A choice ahead of `MFCC` would keep its booleans, on which Vela 5.3 crashes for the Ethos-U55.
+            return values * _spread(tf.cast(real, values.dtype), values)
+        return where(real, values)
 
     def recall(self, purpose: str, values: Tensor, earlier: int) -> Tensor:
         """This call's steps, behind as many earlier ones. Before the first call those are zeros."""
