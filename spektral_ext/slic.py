@@ -1,7 +1,10 @@
 """SLIC, the thesis's Algorithm 4. The kernels release the GIL, so threads can share out images."""
 
-import numba
+from pathlib import Path
+
 import numpy as np
+
+import ocrnn_kernel_cache
 
 _ITERATIONS = 5
 _RGB_TO_XYZ = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]])
@@ -11,7 +14,8 @@ _RAMP = np.linspace(0, 1, _STEPS + 1)
 _LINEAR = np.where(_RAMP > 0.04045, ((_RAMP + 0.055) / 1.055) ** 2.4, _RAMP / 12.92).astype("float32")
 _ROOT = np.where(_RAMP > 0.008856, np.cbrt(_RAMP), 7.787 * _RAMP + 16 / 116).astype("float32")
 
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"nnan", "nsz", "reassoc"})
+_SOURCES = ocrnn_kernel_cache.fingerprint([Path(__file__)])
+kernel = ocrnn_kernel_cache.njit(_SOURCES, nogil=True, error_model="numpy", fastmath={"nnan", "nsz", "reassoc"})
 
 
 @kernel

@@ -159,6 +159,12 @@ def gradients(layer, loss, *inputs):
             return loss(lambda *args, **kwargs: layer.stateless_call(weights, fixed, *args, **kwargs)[0], *inputs)
 
         return keras.tree.flatten(jax.grad(pure, (0, 1))(inputs, [v.value for v in layer.trainable_variables]))
+    if keras.config.backend() == "torch":
+        import torch
+
+        inputs = [x if x.requires_grad else x.clone().requires_grad_() for x in inputs]
+        sources = [*inputs, *(v.value for v in layer.trainable_variables)]
+        return list(torch.autograd.grad(loss(layer, *inputs), sources, materialize_grads=True))
     import tensorflow as tf
 
     with tf.GradientTape() as tape:

@@ -10,22 +10,14 @@ import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from keras_ocrnn.native.simd import (
-    LANES,
-    POINTER,
-    REGISTERS,
-    VECTOR_IR,
-    at,
-    broadcast,
-    call_llvm,
-    kernel,
-    padded,
-    writes,
-)
+from keras_ocrnn.native.compiling import exported, routine
+from keras_ocrnn.native.simd import LANES, POINTER, REGISTERS, VECTOR_IR, at, broadcast, call_llvm
 
 # A tile of the result stays in registers, beside one row of `b` and one number of `a`.
 TILE_ROWS = 6
-_TILE_VECTORS = 4 if REGISTERS == 32 else 2
+# The most vectors in a row of a tile, by its number of rows. A low tile must be wide to keep the processor busy.
+_WIDEST = (0, 8, 8, 6, 4, 4, 4) if REGISTERS == 32 else (0, 8, 4, 4, 3, 2, 2)
+_TILE_VECTORS = max(_WIDEST)
 _INT = types.intp
 
 
@@ -77,7 +69,7 @@ def _tile(
         done = builder.append_basic_block()
         switch = builder.switch(builder.add(builder.mul(args[0], index(_TILE_VECTORS)), args[1]), done)
         for height in range(1, TILE_ROWS + 1):
-            for width in range(1, _TILE_VECTORS + 1):
+            for width in range(1, _WIDEST[height] + 1):
                 case = builder.append_basic_block()
                 switch.add_case(index(height * _TILE_VECTORS + width), case)
                 builder.position_at_end(case)
@@ -93,7 +85,7 @@ def _shift(_: Any, pointer: Any, offset: Any) -> Any:
     return POINTER(POINTER, _INT), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
 
 
-@kernel(_INT, _INT, _INT, POINTER, _INT, _INT, POINTER, _INT, POINTER, _INT, types.boolean)
+@exported(types.void(_INT, _INT, _INT, POINTER, _INT, _INT, POINTER, _INT, POINTER, _INT, _INT))
 def matmul(
     rows: int,
     columns: int,
@@ -105,19 +97,20 @@ def matmul(
     b_row: int,
     c: Any,
     c_row: int,
-    add: bool,
+    add: int,
 ) -> None:
     """`c = a @ b`, or `c += a @ b`, for pointers with strides counted in numbers.
 
     `columns` is rounded up to whole vectors, so `b` and `c` must be `padded`.
     """
     vectors = (columns + LANES - 1) // LANES
+    widest = _WIDEST[rows if rows <= TILE_ROWS else min((rows + 1) // 2, TILE_ROWS)]
     j = 0
     while j < vectors:
         # Narrow tiles are slow, so the last two share what is left evenly.
         width = vectors - j
-        if width > _TILE_VECTORS:
-            width = min(_TILE_VECTORS, (width + 1) // 2)
+        if width > widest:
+            width = min(widest, (width + 1) // 2)
         i = 0
         while i < rows:
             height = rows - i
@@ -135,22 +128,15 @@ def matmul(
                 b_row,
                 corner,
                 c_row,
-                add,
+                add != 0,
             )
             i += height
         j += width
 
 
-@kernel(writes(3))
-def _square_product(work: np.ndarray) -> None:
-    _, n, stride = work.shape
-    matmul(n, n, n, at(work, 0, 0, 0), stride, 1, at(work, 1, 0, 0), stride, at(work, 2, 0, 0), stride, False)
-
-
-def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """`a @ b` for square matrices. NumPy's would leave BLAS threads spinning on the kernels' cores."""
-    n = len(a)
-    work = padded(3, n, n)
-    work[0, :, :n], work[1, :, :n] = a, b
-    _square_product(work)
-    return work[2, :, :n].copy()
+@routine
+def multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray, add: int) -> None:
+    """`matmul` for views of matrices. `c` gives the rows and columns, and `a`, which may be transposed, the depth."""
+    a_row, a_column, b_row, c_row = a.strides[0] // 4, a.strides[1] // 4, b.strides[0] // 4, c.strides[0] // 4
+    rows, columns = c.shape
+    matmul(rows, columns, a.shape[1], at(a, 0, 0), a_row, a_column, at(b, 0, 0), b_row, at(c, 0, 0), c_row, add)

@@ -6,15 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, NamedTuple, NoReturn
 
 import numpy as np
+from numba.extending import register_jitable
 
 from keras_ocrnn.native import frames, stages
+from keras_ocrnn.native.compiling import c_function, job, routine
 from keras_ocrnn.native.frames import ADDRESS, COLUMNS, MAX_RANK, RANK, SHAPE, Axes, address_of, unpack, vector_at
 from keras_ocrnn.native.recycling import recycled
-from keras_ocrnn.native.simd import CACHE_LINE, c_function, job, routine
+from keras_ocrnn.native.simd import CACHE_LINE
 
 # The columns of `Plan.arrays`. From `_AXES` on, each is the place of a size among `Sizes`, or minus 1 minus a number.
 _RANK, _ITEM_SIZE, _OPTIONAL, _ZEROED, _AXES = range(5)
 MISFIT = -1
+_STAND_IN = 2**24 + 1  # For a size that is not known. No kernel takes a size this large from its weights.
 
 
 class Plan(NamedTuple):
@@ -36,7 +39,20 @@ class Sizing(NamedTuple):
     names: Sequence[str]  # The first is the number of threads to work on.
     measure: Callable[[int, int], int]  # Takes the frame's address and one to `report` to. It is compiled.
     # Raises the error that explains a misfit, from arrays that have only the given shapes. An absent one is `None`.
-    explain: Callable[[list[np.ndarray | None]], None]
+    explain: Callable[[list[np.ndarray | None]], None] = lambda given: None
+
+
+class Unknown(NamedTuple):
+    """A size that a graph knows only when it runs: that of this axis of this given array."""
+
+    array: int
+    axis: int
+
+
+@register_jitable
+def part_count(workers: int, parts_per_worker: int) -> int:
+    """Into how many parts each stage of a job is cut."""
+    return workers * parts_per_worker if workers > 1 else 1
 
 
 @routine
@@ -44,6 +60,11 @@ def report(address: int, sizes: tuple[int, ...]) -> int:
     for place in range(len(sizes)):
         vector_at(address, len(sizes), np.int64)[place] = sizes[place]
     return 0
+
+
+@routine
+def rank_of(plan: Plan, array: int) -> int:
+    return plan.arrays[array, _RANK]
 
 
 @routine
@@ -92,6 +113,13 @@ def post(plan_address: int, frame: np.ndarray, scratch: int, board: np.ndarray) 
     stages.post(board, plan.prepare, plan.work, address_of(frame))
 
 
+class _Fit(NamedTuple):
+    frame: np.ndarray
+    result_rows: np.ndarray  # A view of the frame.
+    scratch_bytes: int
+    workers: int
+
+
 class Operation:
     """A job of `stages`, which compiles when it is first used.
 
@@ -99,7 +127,7 @@ class Operation:
         arrays: A record of three: what the job is given, its float32 results, and its scratch arrays.
         sizing: Gives the sizes of their axes.
         prepare: As for `stages.post`. The frame is that of `arrays`.
-        work: Likewise.
+        work: Likewise. A job without it is done by `prepare` alone.
         parts_per_worker: With small parts, a thread that starts late costs little.
     """
 
@@ -108,7 +136,7 @@ class Operation:
         arrays: type,
         sizing: Sizing,
         prepare: Callable[[int, int], int],
-        work: Callable[[int, int, int, int, int], int],
+        work: Callable[[int, int, int, int, int], int] | None = None,
         parts_per_worker: int = 1,
     ) -> None:
         self.name = arrays.__name__
@@ -125,7 +153,9 @@ class Operation:
         """The address of the frame of its `Plan`."""
         arrays = np.array([self._encode(axes) for axes in (*self.given, *self.results, *self._scratch)], np.int64)
         counts = len(self.given), len(self.results), len(self._sizing.names), self._parts_per_worker
-        functions = [c_function(function).address for function in (self._sizing.measure, *self._steps)]
+        functions = [
+            c_function(function).address if function else 0 for function in (self._sizing.measure, *self._steps)
+        ]
         return frames.pinned([arrays, *counts, *functions])
 
     def filled(self, given: Sequence[object]) -> list[object]:
@@ -143,20 +173,44 @@ class Operation:
         self._sizing.explain(stand_ins)
         raise ValueError(f"{self.name} was given arrays whose shapes do not fit together: {shapes}")
 
-    def __call__(self, *given: object) -> list[np.ndarray]:
-        """Runs it from Python, on arrays, numbers and `None`."""
-        arrays = [
-            np.asarray(value, axes.dtype, "C") for value, axes in zip(self.filled(given), self.given, strict=True)
-        ]
+    def _fitted(self, arrays: Sequence[np.ndarray]) -> _Fit:
         frame = np.zeros((len(arrays) + len(self.results) + len(self._scratch), COLUMNS), np.int64)
         frame[: len(arrays)], sizes = frames.describe(arrays), np.zeros(len(self._sizing.names), np.int64)
         scratch_bytes = fit(self.plan, frame, sizes)
         if scratch_bytes == MISFIT:
             self.refuse(frame)
-        result_rows = frame[len(arrays) :][: len(self.results)]
+        return _Fit(frame, frame[len(arrays) :][: len(self.results)], scratch_bytes, int(sizes[0]))
+
+    def result_shapes(self, given: Sequence[object]) -> list[list[int | Unknown]]:
+        """For a graph. Of a tensor it reads only the `shape`, which may have `None` in it."""
+        values = self.filled(given)
+        known: dict[str, int] = {}
+        unknown: dict[str, Unknown] = {}
+        for array, (value, axes) in enumerate(zip(given, self.given, strict=True)):
+            for axis, (name, size) in enumerate(zip(axes.sizes.split(), getattr(value, "shape", ()), strict=False)):
+                if size is None:
+                    unknown.setdefault(name, Unknown(array, axis))
+                else:
+                    known.setdefault(name, size)
+        stand_ins = {name: _STAND_IN + place for place, name in enumerate(unknown)} | known
+        arrays = []
+        for value, axes in zip(values, self.given, strict=True):
+            pairs = zip(axes.sizes.split(), getattr(value, "shape", ()), strict=True)
+            shape = [stand_ins[name] if size is None else size for name, size in pairs]
+            arrays.append(np.broadcast_to(np.asarray(0 if shape else value, axes.dtype), shape))
+        meanings = {stand_ins[name]: size for name, size in unknown.items() if name not in known}
+        shapes = map(frames.shape_in, self._fitted(arrays).result_rows)
+        return [[meanings.get(size, size) for size in shape] for shape in shapes]
+
+    def __call__(self, *given: object) -> list[np.ndarray]:
+        """Runs it from Python, on arrays, numbers and `None`."""
+        arrays = [
+            np.asarray(value, axes.dtype, "C") for value, axes in zip(self.filled(given), self.given, strict=True)
+        ]
+        frame, result_rows, scratch_bytes, workers = self._fitted(arrays)
         results, scratch = [recycled(*frames.shape_in(row)) for row in result_rows], recycled(scratch_bytes // 4)
         result_rows[:] = frames.describe(results)
-        board = np.zeros(stages.HEADER + sizes[0] * self._parts_per_worker, np.int64)
+        board = np.zeros(stages.HEADER + part_count(workers, self._parts_per_worker), np.int64)
         post(self.plan, frame, scratch.ctypes.data, board)
-        stages.run(board, sizes[0], (frame, arrays, results, scratch))
+        stages.run(board, workers, (frame, arrays, results, scratch))
         return results

@@ -5,7 +5,6 @@ Nothing here checks bounds, and a pointer does not keep its array alive: kernels
 buffer, scratch included, from their caller.
 """
 
-import functools
 import math
 import operator
 import platform
@@ -17,16 +16,19 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.core.base import BaseContext
-from numba.core.ccallback import CFunc
-from numba.core.typing import Signature
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
+
+from keras_ocrnn.native.compiling import inline, routine
 
 _features = numba.config.CPU_FEATURES
 if _features is None:
     _features = binding.get_host_cpu_features().flatten()
 LANES = 16 if "+avx512f" in _features else 8 if "+avx," in _features + "," else 4
 REGISTERS = 32 if LANES == 16 or platform.machine().lower() in ("arm64", "aarch64") else 16
+WIDE = 4 * LANES  # A wide vector fills four registers, so that four chains of arithmetic overlap.
 
+type Lanes = Any  # A vector, which exists only in compiled code.
 VECTOR_IR = ir.VectorType(ir.FloatType(), LANES)
 _INT32 = ir.IntType(32)
 _INDICES_IR = ir.VectorType(_INT32, LANES)
@@ -37,69 +39,51 @@ Emitter = Callable[[BaseContext, ir.IRBuilder, Signature, list[ir.Value]], ir.Va
 
 
 class _Vector(types.Type):
-    def __init__(self) -> None:
-        super().__init__(name=f"float32x{LANES}")
+    def __init__(self, lanes: int) -> None:
+        super().__init__(name=f"float32x{lanes}")
+        self.lanes = lanes
 
 
 @register_model(_Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, VECTOR_IR)
+        super().__init__(manager, numba_type, ir.VectorType(ir.FloatType(), numba_type.lanes))
 
 
-_VECTOR = _Vector()
-
-
-def kernel(*arguments: Any) -> Callable[[Callable[..., None]], Any]:
-    """Compiles a function for these argument types, cached on disk, to run without the GIL."""
-    return numba.njit(types.void(*arguments), cache=True, nogil=True, error_model="numpy")
-
-
-inline = numba.njit(inline="always", error_model="numpy")
-# A `job` is a kernel that compiles when it is first called, and a `routine` is a function that only kernels call.
-# Neither can allocate. Both need `_nrt=False`, which Numba does not publish: counting the references to each
-# chunk's views would take a fifth of the time. Numba rejects an option that it does not know.
-job = numba.njit(_nrt=False, cache=True, nogil=True, error_model="numpy")
-routine = numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
-
-
-@functools.cache
-def c_function(function: Callable[..., int]) -> CFunc:
-    """Compiles a function like a `job`, for callers in C, and keeps it. Its arguments and its result are int64."""
-    signature = types.int64(*[types.int64] * function.__code__.co_argcount)
-    return numba.cfunc(signature, _nrt=False, cache=True, error_model="numpy")(function)
-
-
-def reads(ndim: int, dtype: Any = types.float32) -> Any:
-    """The type of a C-ordered array that a kernel only reads."""
-    return types.Array(dtype, ndim, "C", readonly=True)
-
-
-def writes(ndim: int, dtype: Any = types.float32) -> Any:
-    """The type of a C-ordered array that a kernel writes."""
-    return types.Array(dtype, ndim, "C")
+_VECTOR = _Vector(LANES)
+_WIDE_VECTOR = _Vector(WIDE)
 
 
 def empty(*shape: int) -> np.ndarray:
-    """A float32 array that starts on a cache line, which TensorFlow adopts without a copy."""
+    """A float32 array that starts on a cache line, which every backend adopts without a copy."""
     raw = np.empty(math.prod(shape) + 16, np.float32)
     return np.ndarray(shape, np.float32, raw, -raw.__array_interface__["data"][0] % CACHE_LINE)
 
 
 @register_jitable
 def padded_width(width: int) -> int:
+    """An odd number of cache lines.
+
+    Whole vectors can then be read and written past a row's end, and a column does not fall into a single cache set.
+    """
     return (-(-width // 16) | 1) * 16
 
 
-def padded(*shape: int) -> np.ndarray:
-    """Zeros whose rows are widened to an odd number of cache lines.
+@routine
+def copy(source: np.ndarray, target: np.ndarray) -> None:
+    """Between vectors. Numba's own assignment of slices may allocate."""
+    for j in range(len(source)):
+        target[j] = source[j]
 
-    Whole vectors can then be read and written past a row's end, and a column does not fall
-    into a single cache set.
-    """
-    array = empty(*shape[:-1], padded_width(shape[-1]))
-    array.fill(0)
-    return array
+
+@routine
+def transpose(source: np.ndarray, target: np.ndarray) -> None:
+    """Writes `source.T` into the corner of `target`, one cache line of each of its rows at a time."""
+    rows, columns = source.shape
+    for top in range(0, rows, 16):
+        for j in range(columns):
+            for i in range(top, min(top + 16, rows)):
+                target[np.uintp(j), np.uintp(i)] = source[np.uintp(i), np.uintp(j)]
 
 
 def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
@@ -109,11 +93,11 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def broadcast(builder: Any, scalar: Any) -> Any:
+def broadcast(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
     """Emits a vector with `scalar` in every lane."""
-    undefined = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+    undefined = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
     first = builder.insert_element(undefined, scalar, _INT32(0))
-    return builder.shuffle_vector(first, undefined, ir.Constant(_INDICES_IR, None))
+    return builder.shuffle_vector(first, undefined, ir.Constant(ir.VectorType(_INT32, lanes), None))
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
@@ -127,8 +111,9 @@ def _skips_the_mask(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
 
 
 def _as_vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    vector = signature.return_type
     return [
-        arg if kind == _VECTOR else broadcast(builder, context.cast(builder, arg, kind, types.float32))
+        arg if kind == vector else broadcast(builder, context.cast(builder, arg, kind, types.float32), vector.lanes)
         for arg, kind in zip(args, signature.args, strict=True)
     ]
 
@@ -178,6 +163,46 @@ def store(_: Any, pointer: Any, count: Any, value: Any) -> Any:
                 call_llvm(builder, "masked.store", ir.VoidType(), args[2], address, _INT32(4), lanes)
 
     return types.void(POINTER, types.intp, _VECTOR), emit
+
+
+@intrinsic
+def load_wide(_: Context, pointer: types.CPointer) -> tuple[Signature, Emitter]:
+    """Reads `WIDE` numbers."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> ir.Value:
+        return builder.load(builder.bitcast(args[0], context.get_value_type(_WIDE_VECTOR).as_pointer()), align=4)
+
+    return _WIDE_VECTOR(POINTER), emit
+
+
+@intrinsic
+def store_wide(_: Context, pointer: types.CPointer, value: _Vector) -> tuple[Signature, Emitter]:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> None:
+        builder.store(args[1], builder.bitcast(args[0], args[1].type.as_pointer()), align=4)
+
+    return types.void(POINTER, _WIDE_VECTOR), emit
+
+
+@intrinsic
+def total(_: Context, value: _Vector) -> tuple[Signature, Emitter]:
+    """The sum of the lanes."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> ir.Value:
+        result = call_llvm(builder, "vector.reduce.fadd", ir.FloatType(), ir.FloatType()(0), args[0])
+        result.fastmath.add("reassoc")
+        return result
+
+    return types.float32(_VECTOR), emit
+
+
+@intrinsic
+def largest(_: Context, value: _Vector) -> tuple[Signature, Emitter]:
+    """The largest lane."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> ir.Value:
+        return call_llvm(builder, "vector.reduce.fmax", ir.FloatType(), args[0])
+
+    return types.float32(_VECTOR), emit
 
 
 @intrinsic
@@ -232,7 +257,7 @@ def _define_operator(function: Callable[..., Any], instruction: str) -> None:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return getattr(builder, instruction)(*_as_vectors(context, builder, signature, args), flags=["contract"])
 
-    type_callable(function)(lambda context: lambda a, b: _VECTOR if _VECTOR in (a, b) else None)
+    type_callable(function)(lambda context: lambda a, b: next((v for v in (a, b) if type(v) is _Vector), None))
     for operands in (_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector):
         lower_builtin(function, *operands)(emit)
 

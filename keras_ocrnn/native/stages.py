@@ -15,8 +15,9 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from keras_ocrnn.native import threads
+from keras_ocrnn.native.compiling import job, routine
 from keras_ocrnn.native.frames import call
-from keras_ocrnn.native.simd import Emitter, job, routine
+from keras_ocrnn.native.simd import Emitter
 
 # A board holds three addresses, the open stage, how many parts are finished, and for each part its next stage.
 _PREPARE, _WORK, _FRAME, _OPEN, _FINISHED, HEADER = range(6)
@@ -24,6 +25,8 @@ _BEGINNING, _NOT_BEGUN, _DONE = -1, -2, -3
 # A thread looks this often for an open part, some hundreds of microseconds, before it gives up its core for a while.
 _PATIENCE = 200_000
 PAUSE_MICROSECONDS = 50
+# Waking a thread takes about as long as this much arithmetic.
+_FLOP_PER_THREAD = 15_000_000
 
 
 def _address(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> ir.Value:
@@ -40,7 +43,7 @@ def _read(_: Context, counters: types.Array, index: types.Type) -> tuple[Signatu
 
 
 @intrinsic
-def _replace(
+def replace(
     _: Context, counters: types.Array, index: types.Type, old: types.Type, new: types.Type
 ) -> tuple[Signature, Emitter]:
     """Sets a counter if it has the old value, and tells whether it had."""
@@ -57,8 +60,14 @@ def add(counters: np.ndarray, index: int, amount: int) -> int:
     """Adds to a counter that threads share, and returns the sum."""
     while True:
         old = _read(counters, index)
-        if _replace(counters, index, old, old + amount):
+        if replace(counters, index, old, old + amount):
             return old + amount
+
+
+@routine
+def thread_count(flop: int, most: int) -> int:
+    """How many threads are worth starting for `flop` operations that split `most` ways."""
+    return max(min(flop // _FLOP_PER_THREAD, most), 1)
 
 
 @routine
@@ -89,21 +98,21 @@ def _take(board: np.ndarray, thread: int) -> tuple[int, int]:
         # A thread that is awake has time to take its own part, whose data are in its cache.
         for offset in range(parts if attempt > 200 else 1):
             part = (thread + offset) % parts
-            if _read(board, HEADER + part) == stage and _replace(board, HEADER + part, stage, stage + 1):
+            if _read(board, HEADER + part) == stage and replace(board, HEADER + part, stage, stage + 1):
                 return stage, part
     return stage, -1
 
 
 @routine
 def _open(board: np.ndarray, stage: int) -> None:
-    _replace(board, _OPEN, stage - 1, stage if call(board[_PREPARE], (board[_FRAME], stage)) else _DONE)
+    replace(board, _OPEN, stage - 1, stage if call(board[_PREPARE], (board[_FRAME], stage)) else _DONE)
 
 
 @job
 def serve(board: np.ndarray, thread: int) -> bool:
     """Works until there is no part to take, and tells whether the job is done. The first thread begins it."""
     parts = len(board) - HEADER
-    if _replace(board, _OPEN, _NOT_BEGUN, _BEGINNING):
+    if replace(board, _OPEN, _NOT_BEGUN, _BEGINNING):
         _open(board, 0)
     while True:
         stage, part = _take(board, thread)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import keras
 from keras import ops
 
+from keras_ocrnn.native.seam import exact_matmul
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.orthogonal import spectral
 from keras_ocrnn.orthogonal.parametrization import AddWeight, Parametrization, read
@@ -45,18 +46,19 @@ class CoordinateRule(Parametrization):
         if not self._orthographic:
             return stored
         # Brings Ω into the domain, so that W starts as the exact rule's does.
-        rotation = spectral.retract(self._unpack(stored), self.retraction)
+        rotation = spectral.retract(self.function.skew(stored), self.retraction)
         return self._pack((rotation - ops.transpose(rotation)) / 2)
 
     def _initial_factors(self, initializer: keras.Initializer) -> _Factors:
         """A Keras initializer gives the same values at each call, so these fit the initial Ω."""
-        omega = self._unpack(self._initial(initializer))
-        squares, q = ops.eigh(ops.transpose(omega) @ omega)
+        omega = self.function.skew(self._initial(initializer))
+        squares, q = ops.eigh(exact_matmul(ops.transpose(omega), omega))
         sigma = ops.sqrt(ops.relu(1 - squares)) if self._orthographic else ops.rsqrt(1 + squares)
-        return _Factors(q / self.scale, sigma / self.scale)
+        return _Factors(q / float(self.scale), sigma / float(self.scale))
 
     def matrix(self) -> Tensor:
         """(Ω + Q Σ Qᵀ) D or (I + Ω) Q Σ Qᵀ D."""
         omega, q, sigma = self.skew_matrix(), read(self.q, self.dtype), read(self.sigma, self.dtype)
-        symmetric = (q * (sigma * self.scale**3)) @ ops.transpose(q)
-        return (symmetric + (omega if self._orthographic else omega @ symmetric)) * read(self.base_point, self.dtype)
+        symmetric = exact_matmul(q * (sigma * float(self.scale**3)), ops.transpose(q))
+        skew = omega if self._orthographic else exact_matmul(omega, symmetric)
+        return (symmetric + skew) * read(self.base_point, self.dtype)

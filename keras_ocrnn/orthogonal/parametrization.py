@@ -1,19 +1,17 @@
 """The weights that W is made of, and the way from them to W = R(Ω) B."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_ocrnn.native.choice import tuned_here
+from keras_ocrnn.native import seam
 from keras_ocrnn.native.tensor import Shape, Tensor
 from keras_ocrnn.orthogonal import base_point, spectral
+from keras_ocrnn.orthogonal.matrix import Matrix, Stored
 from keras_ocrnn.orthogonal.retractions import Cayley, Retraction
-
-if TYPE_CHECKING:
-    from keras_ocrnn.orthogonal.tuned import TunedRetraction
 
 # Radians of rotation per stored unit, near Ω = 0. An optimiser such as Adam moves every weight by
 # about its learning rate, and W is applied once per time step, so where nothing is forgotten W must
@@ -66,7 +64,7 @@ class Parametrization:
     def set_speed(self, radians_per_unit: float | np.ndarray) -> None:
         """Sets how the stored weights are read."""
         self.scale = np.asarray(radians_per_unit / abs(float(self.retraction.slope(np, 0.0))), self.dtype)
-        self._tuned: TunedRetraction | None = None
+        self.function = Matrix(self.retraction, self.units, self.scale)
 
     @property
     def can_rebase(self) -> bool:
@@ -95,48 +93,23 @@ class Parametrization:
 
     def _pack(self, skew: Tensor) -> Tensor:
         positions = np.flatnonzero(~np.tri(self.units, dtype=bool))
-        return ops.take(ops.ravel(skew), positions) / self.scale
-
-    def _unpack(self, stored: Tensor) -> Tensor:
-        return spectral.skew(stored * self.scale, self.units)
+        return ops.divide(ops.take(ops.ravel(skew), positions), self.scale)
 
     def skew_matrix(self) -> Tensor:
         """Ω."""
-        return self._unpack(read(self.omega, self.dtype))
+        return self.function.skew(read(self.omega, self.dtype))
 
-    def portable_matrix(self, omega: Tensor, stored_base: Tensor) -> Tensor:
-        """W from values of the two weights, in `keras.ops`."""
-        rotation = spectral.retract(self._unpack(omega), self.retraction)
-        base = base_point.nearest(stored_base)
-        return rotation * base if len(base.shape) == 1 else rotation @ base
-
-    def tuned(self) -> TunedRetraction:
-        """The same map on NumPy arrays. Its first use loads Numba."""
-        from keras_ocrnn.orthogonal.tuned import TunedRetraction
-
-        self._tuned = self._tuned or TunedRetraction(self.retraction, self.scale)
-        return self._tuned
+    def read_weights(self) -> Stored:
+        return Stored(read(self.omega, self.dtype), read(self.base_point, self.dtype))
 
     def matrix(self) -> Tensor:
         """W, by the fastest path that is safe here."""
-        omega, base = read(self.omega, self.dtype), read(self.base_point, self.dtype)
-        if self.dtype != "float32" or not tuned_here():
-            return self.portable_matrix(omega, base)
-        from keras_ocrnn.native import bridge
-
-        tuned = self.tuned()
-        return bridge.apply(
-            forward=lambda omega, base: [tuned.matrix(omega, base).copy()],
-            backward=lambda omega, base, matrix, upstream: [tuned.gradient(omega, base, upstream)],
-            portable=lambda omega, base: [self.portable_matrix(omega, base)],
-            inputs=[omega],
-            constants=[base],
-            shapes=[(self.units, self.units)],
-        )[0]
+        return seam.apply(self.function, self.read_weights())[0]
 
     def rebase(self) -> None:
         """Moves the base point to W, and Ω to zero."""
-        w = ops.cast(self.matrix(), "float64" if keras.config.backend() == "tensorflow" else "float32")
+        matrix = ops.stop_gradient(self.matrix())
         # A Newton step towards the nearest orthogonal matrix, or rounding would add up over the moves.
-        self.base_point.assign(ops.cast(1.5 * w - 0.5 * w @ (ops.transpose(w) @ w), self.base_point.dtype))
+        nearer = base_point.newton_step(spectral.widened(matrix))
+        self.base_point.assign(ops.cast(nearer, self.base_point.dtype))
         self.omega.assign(ops.zeros(self.omega.shape, self.omega.dtype))

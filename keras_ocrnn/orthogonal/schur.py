@@ -1,268 +1,200 @@
-"""The tuned retraction: the real Schur form of a skew matrix, and the gradient through it.
+"""The real Schur form of a skew matrix, compiled by Numba.
 
 Ω = Σ σₖ (pₖ rₖᵀ − rₖ pₖᵀ) for orthonormal pₖ, rₖ. LAPACK has no routine for skew matrices, and
 the symmetric one on ΩᵀΩ squares the condition number. Reflections and rotations applied to Ω
 itself give a basis that is orthogonal in float32 however large Ω grows.
+
+Reflections first reduce Ω to a band, and rotations then split the band into planes. Both are recorded, and are
+applied to the basis one panel of columns at a time. A panel stays in the cache, and threads share the panels.
 """
 
 import math
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
-from numba import types
 
-from keras_ocrnn.native import threads
-from keras_ocrnn.native.matmul import matmul
-from keras_ocrnn.native.simd import LANES, at, inline, kernel, load, padded, reads, store, writes
-from keras_ocrnn.orthogonal.retractions import Retraction
+from keras_ocrnn.native.compiling import routine
+from keras_ocrnn.native.frames import Axes
+from keras_ocrnn.native.simd import LANES, WIDE, at, load, load_wide, store, store_wide, total
 
 _NEGLIGIBLE = 1e-9  # Of Ω's largest entry.
+_MOST_SWEEPS = 30  # For each row. About one is usual.
+# The words of `Work.progress`. The rows of the band before `_UNSPLIT` are not yet planes.
+_UNSPLIT, _PLANES, _NULLS, _SWEEPS, _RECORDED_SWEEPS = range(5)
+# The rows of `Work.pending`: two reflections in a row, and what each makes of the matrix.
+_VECTOR, _IMAGE, _NEXT_VECTOR, _NEXT_IMAGE = range(4)
+
+Square = Annotated[np.ndarray, Axes("size stride", zeroed=False)]
 
 
-@inline
-def _tridiagonalize(a: np.ndarray, n: int, above: np.ndarray, q: np.ndarray, work: np.ndarray) -> None:
-    """Householder's method: `q.T @ a @ q` gets the superdiagonal `above`. Overwrites `a`."""
-    stride = a.shape[1]
-    for k in range(n - 1):
-        rest = 0.0
-        for j in range(k + 2, n):
-            rest += np.float64(a[k, j]) ** 2
-        head = np.float64(a[k, k + 1])
-        if rest < _NEGLIGIBLE**2:
-            above[k] = head
-            a[k, k + 1] = 0  # Marks the reflection as skipped.
-            continue
-        above[k] = -math.copysign(math.sqrt(head**2 + rest), head)
-        # Row k becomes v, scaled so that the reflection is I − v vᵀ.
-        scale = math.sqrt(2 / ((head - above[k]) ** 2 + rest))
-        first = (k + 1) // LANES * LANES
-        for j in range(first, n):
-            a[k, j] = 0.0 if j <= k else (head - above[k] if j == k + 1 else a[k, j]) * scale
-        # With u = vᵀ a, the reflected matrix is a + uᵀ vᵀ − v u.
-        rows, columns = n - k - 1, n - first
-        matmul(1, columns, rows, at(a, k, k + 1), 0, 1, at(a, k + 1, first), stride, at(work, 0, first), 0, False)
-        for j in range(first, n, LANES):
-            v = load(at(a, k, j), LANES)
-            store(at(work, 1, j), LANES, v * -1.0)
-            store(at(work, 2, j), LANES, v)
-            store(at(work, 3, j), LANES, load(at(work, 0, j), LANES))
-        matmul(
-            rows,
-            columns,
-            2,
-            at(work, 0, k + 1),
-            1,
-            stride,
-            at(work, 2, first),
-            stride,
-            at(a, k + 1, first),
-            stride,
-            True,
-        )
-    for k in range(n):
-        q[k, k] = 1
-    for k in range(n - 2, -1, -1):
-        if a[k, k + 1] != 0:
-            first = (k + 1) // LANES * LANES
-            rows, columns = n - k - 1, n - first
-            matmul(1, columns, rows, at(a, k, k + 1), 0, 1, at(q, k + 1, first), stride, at(work, 0, first), 0, False)
-            for j in range(first, n, LANES):
-                store(at(work, 0, j), LANES, load(at(work, 0, j), LANES) * -1.0)
-            matmul(rows, columns, 1, at(a, k, k + 1), 1, 0, at(work, 0, first), 0, at(q, k + 1, first), stride, True)
+class Work(NamedTuple):
+    """`size` is even, so an odd Ω gets a row and a column of zeros. A row has room for whole panels."""
+
+    matrix: Square  # Ω over its largest entry. It is overwritten.
+    reflections: Square  # Row k is the v of the k-th reflection, I − v vᵀ.
+    vectors: Square  # In the end its rows are the pₖ and rₖ, in the order that `sources` gives.
+    pending: Annotated[np.ndarray, Axes("4 stride")]
+    band: Annotated[np.ndarray, Axes("size", "float64")]  # The diagonal above the main one.
+    sweeps: Annotated[np.ndarray, Axes("sweep_room 2", "int64", zeroed=False)]  # The first and last row of each.
+    turns: Annotated[np.ndarray, Axes("turn_room 2", zeroed=False)]  # The cosine and sine of each of their rotations.
+    sources: Annotated[np.ndarray, Axes("size", "int64")]  # The rows of `vectors` that are p₀, r₀, p₁, ...
+    signed_sigma: Annotated[np.ndarray, Axes("planes", "float64")]  # Where it is negative, so is the rₖ.
+    progress: Annotated[np.ndarray, Axes("5", "int64")]
 
 
-@inline
-def _sweep(e: np.ndarray, low: int, high: int, basis: np.ndarray, n: int) -> None:
-    """One implicit QR step on rows `low` to `high` of the skew matrix with superdiagonal `e`."""
-    # Wilkinson's shift, from the corner of its square.
-    last, coupling = e[high - 1] ** 2, e[high - 1] * e[high - 2]
-    half = (e[high - 2] ** 2 + (e[high - 3] ** 2 if high - 3 >= low else 0.0) - last) / 2
+@routine
+def _next_reflection(work: Work, k: int) -> None:
+    """Finds the reflection that clears row k past the band. The one before it is not yet applied to the matrix."""
+    row, pending, size = work.reflections[k], work.pending, len(work.band)
+    row[:] = 0
+    for j in range(k + 1, size):
+        row[j] = work.matrix[k, j] + pending[_IMAGE, k] * pending[_VECTOR, j] - pending[_VECTOR, k] * pending[_IMAGE, j]
+    head, rest = np.float64(row[k + 1]), 0.0
+    for j in range(k + 2, size):
+        rest += np.float64(row[j]) ** 2
+    work.band[k], scale = head, 0.0
+    if rest >= _NEGLIGIBLE**2:
+        work.band[k] = -math.copysign(math.sqrt(head**2 + rest), head)
+        scale = math.sqrt(2 / ((head - work.band[k]) ** 2 + rest))
+    for j in range(k + 2, size):
+        row[j] *= scale
+    row[k + 1] = (head - work.band[k]) * scale
+    for j in range(size):
+        pending[_NEXT_VECTOR, j], pending[_NEXT_IMAGE, j] = row[j], 0
+
+
+@routine
+def _reflect_two_rows(matrix: np.ndarray, pending: np.ndarray, i: int) -> None:
+    """With u = vᵀ a, a reflection adds uᵀ vᵀ − v u to the matrix a. The same pass adds up the next reflection's u.
+
+    Only the vectors from the diagonal on are kept. Each past the diagonal also stands for its mirror image.
+    """
+    first = i // LANES * LANES
+    v_upper, u_upper, next_upper = pending[_VECTOR, i], pending[_IMAGE, i], pending[_NEXT_VECTOR, i]
+    v_lower, u_lower, next_lower = pending[_VECTOR, i + 1], pending[_IMAGE, i + 1], pending[_NEXT_VECTOR, i + 1]
+    mirrored_upper = mirrored_lower = load(at(pending, 0, 0), LANES) * 0.0
+    for j in range(first, len(matrix), LANES):
+        v, u = load(at(pending, _VECTOR, j), LANES), load(at(pending, _IMAGE, j), LANES)
+        upper = load(at(matrix, i, j), LANES) + v * u_upper - u * v_upper
+        lower = load(at(matrix, i + 1, j), LANES) + v * u_lower - u * v_lower
+        store(at(matrix, i, j), LANES, upper)
+        store(at(matrix, i + 1, j), LANES, lower)
+        image = at(pending, _NEXT_IMAGE, j)
+        store(image, LANES, load(image, LANES) + upper * next_upper + lower * next_lower)
+        if j > first:
+            following = load(at(pending, _NEXT_VECTOR, j), LANES)
+            mirrored_upper, mirrored_lower = mirrored_upper + upper * following, mirrored_lower + lower * following
+    # These wait in the dead part of the matrix: a number written now would stall the next read of its vector.
+    matrix[i, matrix.shape[1] - 1], matrix[i + 1, matrix.shape[1] - 1] = total(mirrored_upper), total(mirrored_lower)
+
+
+@routine
+def reduce_to_band(work: Work) -> None:
+    """Householder's method."""
+    matrix, pending, size = work.matrix, work.pending, len(work.band)
+    for k in range(size - 1):
+        _next_reflection(work, k)
+        for i in range((k + 1) // 2 * 2, size, 2):
+            _reflect_two_rows(matrix, pending, i)
+        for j in range(size):
+            pending[_VECTOR, j] = pending[_NEXT_VECTOR, j]
+            pending[_IMAGE, j] = 0
+        for j in range(k + 1, size):
+            pending[_IMAGE, j] = pending[_NEXT_IMAGE, j] - matrix[j, matrix.shape[1] - 1]
+    work.reflections[size - 1] = 0
+    work.progress[_UNSPLIT] = size
+
+
+@routine
+def _sweep(band: np.ndarray, low: int, high: int, turns: np.ndarray) -> None:
+    """One implicit QR step on rows `low` to `high`. It records a rotation of rows k and k + 2 for each k."""
+    # Wilkinson's shift, from the corner of the matrix's square.
+    last, coupling = band[high - 1] ** 2, band[high - 1] * band[high - 2]
+    half = (band[high - 2] ** 2 + (band[high - 3] ** 2 if high - 3 >= low else 0.0) - last) / 2
     shift = last - coupling**2 / (half + math.copysign(math.sqrt(half**2 + coupling**2), half))
-    x, y = e[low] ** 2 - shift, -e[low] * e[low + 1]
+    x, y = band[low] ** 2 - shift, -band[low] * band[low + 1]
     for k in range(low, high - 1):
-        # Rotate rows k and k + 2 so that y, the entry outside the band, vanishes.
-        length = math.sqrt(x * x + y * y)
-        c, s = (x / length, y / length) if length > 0 else (1.0, 0.0)
+        # The rotation makes y, the entry outside the band, vanish. The root and the quotient run side by side.
+        square = x * x + y * y
+        length = math.sqrt(square)
+        cos, sin = (x / square * length, y / square * length) if square > 1e-300 else (1.0, 0.0)
         if k > low:
-            e[k - 1] = length
-        e[k], e[k + 1] = c * e[k] - s * e[k + 1], s * e[k] + c * e[k + 1]
+            band[k - 1] = length
+        band[k], band[k + 1] = cos * band[k] - sin * band[k + 1], sin * band[k] + cos * band[k + 1]
         if k + 2 < high:
-            x, y = e[k], s * e[k + 2]
-            e[k + 2] *= c
-        for j in range(0, n, LANES):
-            upper, lower = load(at(basis, k, j), LANES), load(at(basis, k + 2, j), LANES)
-            store(at(basis, k, j), LANES, upper * c + lower * s)
-            store(at(basis, k + 2, j), LANES, lower * c - upper * s)
+            x, y = band[k], sin * band[k + 2]
+            band[k + 2] *= cos
+        turns[k - low, 0], turns[k - low, 1] = cos, sin
 
 
-@kernel(reads(1), types.intp, writes(2), writes(1, types.float64), writes(2), writes(2))
-def _decompose(
-    upper: np.ndarray, n: int, basis: np.ndarray, sigma: np.ndarray, a: np.ndarray, work: np.ndarray
-) -> None:
-    """Fills rows 2k and 2k + 1 of `basis` with pₖ and rₖ, and `sigma` with σₖ ≥ 0."""
-    largest, total = 1e-30, 0.0
-    for entry in upper:
-        largest = max(largest, abs(np.float64(entry)))
-        total += entry
-    if not math.isfinite(total):
-        sigma.fill(np.nan)
-        return
-    position, shrink = 0, 1 / largest
-    for i in range(n):
-        for j in range(i + 1, n):
-            a[i, j] = upper[position] * shrink
-            a[j, i] = -a[i, j]
-            position += 1
-    e = np.zeros(n)
-    _tridiagonalize(a, n, e, basis, work)
-    for i in range(n):
-        for j in range(n):
-            a[i, j] = basis[j, i]
+@routine
+def is_split(work: Work) -> bool:
+    return work.progress[_UNSPLIT] == 0
 
-    # Split planes off the end of the band. Null vectors pair up, from the back, as planes with σ = 0.
-    high, planes, nulls, sweeps = n - 1, 0, 0, 0
-    basis.fill(0)
-    while high >= 0:
-        low = high
-        while low > 0 and abs(e[low - 1]) > _NEGLIGIBLE:
+
+@routine
+def split_into_planes(work: Work) -> None:
+    """Takes planes off the end of the band, until it `is_split` or there is no room to record more rotations."""
+    band, progress, recorded_turns = work.band, work.progress, 0
+    progress[_RECORDED_SWEEPS] = 0
+    while not is_split(work):
+        low = high = progress[_UNSPLIT] - 1
+        while low > 0 and abs(band[low - 1]) > _NEGLIGIBLE:
             low -= 1
         if high - low >= 2:
-            _sweep(e, low, high, a, n)
-            sweeps += 1
-            if sweeps > 30 * n:
-                raise ArithmeticError("The Schur decomposition of the recurrent weights did not converge.")
+            sweep = progress[_RECORDED_SWEEPS]
+            if sweep == len(work.sweeps) or recorded_turns + high - low > len(work.turns):
+                return
+            _sweep(band, low, high, work.turns[recorded_turns:])
+            work.sweeps[sweep, 0], work.sweeps[sweep, 1] = low, high
+            recorded_turns += high - low - 1
+            progress[_RECORDED_SWEEPS] += 1
+            progress[_SWEEPS] += 1
+            if progress[_SWEEPS] > _MOST_SWEEPS * len(band):
+                work.signed_sigma[:], progress[_UNSPLIT] = np.nan, 0
             continue
-        if high == low:
-            nulls += 1
-            for j in range(n):
-                basis[len(basis) - nulls, j] = a[low, j]
+        if high == low:  # Null vectors pair up, from the back, as planes with σ = 0.
+            progress[_NULLS] += 1
+            work.sources[len(band) - progress[_NULLS]] = low
         else:
-            sigma[planes] = abs(e[low]) * largest
-            sign = np.float32(math.copysign(1, e[low]))
-            for j in range(n):
-                basis[2 * planes, j], basis[2 * planes + 1, j] = a[low, j], a[high, j] * sign
-            planes += 1
-        high = low - 1
+            plane = progress[_PLANES]
+            work.signed_sigma[plane], work.sources[2 * plane], work.sources[2 * plane + 1] = band[low], low, high
+            progress[_PLANES] += 1
+        progress[_UNSPLIT] = low
 
 
-@kernel(reads(2), reads(1, types.float64), writes(2), writes(2))
-def _rotate(basis: np.ndarray, angle: np.ndarray, rotated: np.ndarray, rotation: np.ndarray) -> None:
-    """Fills `rotation` with the matrix that turns each plane by its angle.
-
-    The rounding error in the rows' lengths is divided out. It would otherwise be the modulus of an
-    eigenvalue, and compound at every time step.
-    """
-    for k in range(len(angle)):
-        length, count = 0.0, 0
-        for row in range(2 * k, 2 * k + 2):
-            square = 0.0
-            for j in range(len(basis)):
-                square += np.float64(basis[row, j]) ** 2
-            length, count = length + square, count + (square > 0)
-        c, s = math.cos(angle[k]) * count / length, math.sin(angle[k]) * count / length
-        for j in range(len(basis)):
-            p, r = basis[2 * k, j], basis[2 * k + 1, j]
-            rotated[2 * k, j], rotated[2 * k + 1, j] = c * p + s * r, c * r - s * p
-    size, stride = basis.shape
-    matmul(size, size, size, at(basis, 0, 0), 1, stride, at(rotated, 0, 0), stride, at(rotation, 0, 0), stride, False)
+@routine
+def reflect_panel(work: Work, column: int) -> None:
+    """Fills `WIDE` columns of `vectors` with the reflections' product. One pass applies one and measures the next."""
+    vectors, reflections, size = work.vectors, work.reflections, len(work.band)
+    for i in range(size):
+        vectors[i, column : column + WIDE] = 0
+        if column <= i < column + WIDE:
+            vectors[i, i] = 1
+    along = load_wide(at(reflections, 0, column))
+    for k in range(size - 1):
+        along_next = along * 0.0
+        for i in range(k + 1, size):
+            row = load_wide(at(vectors, i, column)) - along * reflections[k, i]
+            store_wide(at(vectors, i, column), row)
+            along_next = along_next + row * reflections[k + 1, i]
+        along = along_next
 
 
-@inline
-def _divide_differences(
-    g: np.ndarray, sigma: np.ndarray, angle: np.ndarray, slope: np.ndarray, start: int, stop: int
-) -> None:
-    """The Daleckii-Krein formula on 2 x 2 blocks, in place, for the planes from `start` to `stop`.
-
-    A block is a rotation part plus a reflection part, each one complex number. They are multiplied
-    by the conjugate divided differences of exp(iθ) at (σᵢ, σⱼ) and at (σᵢ, −σⱼ).
-    """
-    w = np.empty(len(sigma), np.complex128)
-    for i in range(len(sigma)):
-        w[i] = complex(math.cos(angle[i]), -math.sin(angle[i]))
-    for i in range(start, stop):
-        for j in range(len(sigma)):
-            gap, total = sigma[i] - sigma[j], sigma[i] + sigma[j]
-            alike = (w[i] - w[j]) * complex(0, 1 / gap) if abs(gap) > 1e-8 * (1 + total) else w[i] * slope[i]
-            opposed = (w[i] - w[j].conjugate()) * complex(0, 1 / total) if total > 1e-8 else w[i] * slope[i]
-            a, b, c, d = g[2 * i, 2 * j], g[2 * i, 2 * j + 1], g[2 * i + 1, 2 * j], g[2 * i + 1, 2 * j + 1]
-            turn, flip = alike * complex(a + d, b - c) * 0.5, opposed * complex(a - d, -b - c) * 0.5
-            g[2 * i, 2 * j], g[2 * i, 2 * j + 1] = turn.real + flip.real, turn.imag - flip.imag
-            g[2 * i + 1, 2 * j], g[2 * i + 1, 2 * j + 1] = -turn.imag - flip.imag, turn.real - flip.real
-
-
-@kernel(reads(2), writes(3), *[reads(1, types.float64)] * 3, types.intp, types.intp, writes(2))
-def _pull_back(
-    basis: np.ndarray,
-    work: np.ndarray,
-    sigma: np.ndarray,
-    angle: np.ndarray,
-    slope: np.ndarray,
-    start: int,
-    stop: int,
-    share: np.ndarray,
-) -> None:
-    """Some planes' share of the gradient for Ω. `work` holds the one for R(Ω), `basis.T`, and two scratch matrices."""
-    (size, stride), top, rows = basis.shape, 2 * start, 2 * (stop - start)
-    mine, first, second = at(basis, top, 0), at(work, 2, top, 0), at(work, 3, top, 0)
-    matmul(rows, size, size, mine, stride, 1, at(work, 0, 0, 0), stride, first, stride, False)
-    matmul(rows, size, size, first, stride, 1, at(work, 1, 0, 0), stride, second, stride, False)
-    _divide_differences(work[3], sigma, angle, slope, start, stop)
-    matmul(rows, size, size, second, stride, 1, at(basis, 0, 0), stride, first, stride, False)
-    matmul(size, size, rows, mine, 1, stride, first, stride, at(share, 0, 0), stride, False)
-
-
-@kernel(reads(3), types.intp, writes(1))
-def _fold(shares: np.ndarray, n: int, upper: np.ndarray) -> None:
-    """Adds the strict upper triangle of `g - g.T` for each share g."""
-    for g in shares:
-        position = 0
-        for i in range(n):
-            for j in range(i + 1, n):
-                upper[position] += g[i, j] - g[j, i]
-                position += 1
-
-
-class Factors(NamedTuple):
-    """R(Ω), and what its gradient needs."""
-
-    rotation: np.ndarray
-    basis: np.ndarray
-    sigma: np.ndarray
-    angle: np.ndarray
-
-
-def factorize(upper: np.ndarray, n: int, retraction: Retraction) -> Factors:
-    """R(Ω), where `upper` is the strict upper triangle of the n x n matrix Ω."""
-    size = n + n % 2
-    basis, scratch, sigma = padded(size, size), padded(2 * size + 4, size), np.zeros(size // 2)
-    _decompose(upper, n, basis, sigma, scratch[:size], scratch[size:])
-    angle = retraction.angle(np, sigma)
-    _rotate(basis, angle, scratch[:size], scratch[size:])
-    return Factors(scratch[size : size + n, :n], basis, sigma, angle)
-
-
-def gradient(upstream: np.ndarray, factors: Factors, retraction: Retraction) -> np.ndarray:
-    """The gradient for Ω's upper triangle, given the gradient for R(Ω)."""
-    n, basis = len(upstream), factors.basis
-    size, planes, slope = len(basis), len(factors.sigma), retraction.slope(np, factors.sigma)
-    parts = threads.count(8 * size**3, min(planes, 8))
-    work = padded(4 + parts, size, size)
-    work[0, :n, :n] = upstream
-    work[1, :, :size] = basis[:, :size].T
-
-    def share(i: int) -> None:
-        _pull_back(
-            basis,
-            work,
-            factors.sigma,
-            factors.angle,
-            slope,
-            planes * i // parts,
-            planes * (i + 1) // parts,
-            work[4 + i],
-        )
-
-    threads.run(share, parts)
-    upper = np.zeros(n * (n - 1) // 2, np.float32)
-    _fold(work[4:], n, upper)
-    return upper
+@routine
+def turn_panel(work: Work, column: int) -> None:
+    """Applies the recorded rotations to `WIDE` columns. The even rows never meet the odd ones."""
+    vectors, turns = work.vectors, work.turns
+    for parity in range(2):
+        start = 0
+        for sweep in range(work.progress[_RECORDED_SWEEPS]):
+            low, high = work.sweeps[sweep, 0], work.sweeps[sweep, 1]
+            k = low + (low + parity) % 2
+            upper = load_wide(at(vectors, k, column))
+            while k < high - 1:
+                cos, sin = turns[start + k - low, 0], turns[start + k - low, 1]
+                lower = load_wide(at(vectors, k + 2, column))
+                store_wide(at(vectors, k, column), upper * cos + lower * sin)
+                upper, k = upper * -sin + lower * cos, k + 2
+            store_wide(at(vectors, k, column), upper)
+            start += high - low - 1

@@ -1,6 +1,8 @@
 """modReLU and the constraint that keeps it continuous, and two variants of ReLU."""
 
+import enum
 from collections.abc import Callable
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -51,6 +53,45 @@ class NonPositive(keras.constraints.Constraint):
 
     def __call__(self, w: Tensor) -> Tensor:
         return ops.minimum(w, 0)
+
+
+class Kind(enum.IntEnum):
+    """The activations that the kernels have."""
+
+    MODRELU = 0
+    TANH = 1
+    TWO_SLOPES = 2  # One slope from zero to a bend and another outside: ReLU and its relatives, and the identity.
+
+
+class Form(NamedTuple):
+    """An activation as the kernels know it."""
+
+    kind: Kind
+    slope_outside: float | np.ndarray = 1.0  # One number, or one for each unit.
+    slope_inside: float = 1.0  # It must be 1 if there is a bend.
+    bend: float = np.inf
+
+    def table(self, units: int) -> np.ndarray:
+        """`(3, units)`: the two slopes and the bend."""
+        table = np.empty((3, units), np.float32)
+        table[0], table[1], table[2] = self.slope_outside, self.slope_inside, self.bend
+        return table
+
+
+_FORMS = (
+    (modrelu, Form(Kind.MODRELU)),
+    (keras.activations.tanh, Form(Kind.TANH)),
+    (keras.activations.linear, Form(Kind.TWO_SLOPES)),
+    (keras.activations.relu, Form(Kind.TWO_SLOPES, 0.0)),
+    (fading_relu, Form(Kind.TWO_SLOPES, 0.0, FADE)),
+)
+
+
+def form_of(activation: Activation) -> Form | None:
+    """`None` for one that the kernels do not have."""
+    if type(activation) is LeakyReLU6:
+        return Form(Kind.TWO_SLOPES, activation.leaks, bend=activation.BEND)
+    return next((form for function, form in _FORMS if function is activation), None)
 
 
 _BY_NAME: dict[str, Activation] = {"modrelu": modrelu, "fading_relu": fading_relu}

@@ -9,6 +9,7 @@ from keras import constraints, initializers, ops, regularizers
 # Keras has no public way to tell a run for shapes from a real one; tests/test_stored.py guards this one.
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
+from keras_ocrnn.native.seam import exact_matmul
 from keras_ocrnn.native.tensor import Shape, Tensor
 from keras_ocrnn.orthogonal import orthogonality_error
 from keras_ocrnn.rnn import arguments, keras_loop, stored
@@ -144,7 +145,7 @@ class BaseCell(CarriesState, keras_loop.SequenceDropout):
         """The next state, from `projected = x @ weights.kernel` and the last state. Both are `(batch, units)`."""
         sources = weights.matrix.shape[0]
         fed_back = state if sources == self.units else state[:, :sources]
-        target = weights.activate(projected + fed_back @ weights.matrix, weights.bias)
+        target = weights.activate(projected + exact_matmul(fed_back, weights.matrix), weights.bias)
         return target if weights.carry is None else state * weights.carry + target * weights.inflow
 
     def call(

@@ -6,18 +6,19 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from keras import constraints, initializers, ops, regularizers
 
-from keras_ocrnn.native.choice import tuned_here
+from keras_ocrnn.native import seam
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.orthogonal.coordinate import CoordinateRule
 from keras_ocrnn.orthogonal.parametrization import RADIANS_PER_UNIT, Parametrization, read
 from keras_ocrnn.orthogonal.retractions import RETRACTIONS
-from keras_ocrnn.rnn import activations, arguments, roles, stored
+from keras_ocrnn.rnn import activations, arguments, recurrence, roles, stored
 from keras_ocrnn.rnn.activations import modrelu
 from keras_ocrnn.rnn.arguments import Identifier, Memory
 from keras_ocrnn.rnn.base_cell import COMMON_ARGUMENTS, BaseCell
-from keras_ocrnn.rnn.forgetting import Forgetting
+from keras_ocrnn.rnn.forgetting import Forgetting, Prepared
+from keras_ocrnn.rnn.preparation import Preparation, Weights
 from keras_ocrnn.rnn.sequences import Options, Outputs, Sequences, portable_scan
-from keras_ocrnn.rnn.step import StepWeights
+from keras_ocrnn.rnn.step import StepWeights, is_method
 
 
 class OrthogonalCell(BaseCell):
@@ -189,13 +190,16 @@ class OrthogonalCell(BaseCell):
     def prepare(self) -> StepWeights:
         """What `step` needs, from the current weights. A loop calls it once per sequence."""
         dtype = self.recurrence_dtype
-        lossless = StepWeights(
-            matrix=self.recurrent_matrix(),
-            kernel=read(self.kernel, dtype),
-            bias=None if self.bias is None else read(self.bias, dtype),
-            activate=self.activate,
-        )
-        return self.forgetting.apply(lossless, self.forgetting.read_shifts()) if self.forgetting else lossless
+        kernel, bias = read(self.kernel, dtype), None if self.bias is None else read(self.bias, dtype)
+        if not self.forgetting:
+            return StepWeights(kernel, self.recurrent_matrix(), bias, self.activate)
+        shifts = self.forgetting.read_shifts()
+        if is_method(self.recurrent_matrix, self, OrthogonalCell.recurrent_matrix):
+            weights = Weights(kernel, *self.parametrization.read_weights(), bias, shifts)
+            prepared = Prepared(*seam.apply(Preparation(self.parametrization.function, self.forgetting), weights))
+        else:
+            prepared = self.forgetting.apply(kernel, self.recurrent_matrix(), bias, shifts)
+        return StepWeights(activate=self.activate, **prepared._asdict())
 
     def draw_state_dropout_mask(self, rows: int | Tensor) -> Tensor:
         """A new `(rows, units)` mask."""
@@ -203,11 +207,24 @@ class OrthogonalCell(BaseCell):
         return self.forgetting.state_dropout_mask(mask) if self.forgetting else mask
 
     def scan(self, batch: Sequences, options: Options, training: bool) -> Outputs:
-        if self.recurrence_dtype == "float32" and tuned_here():
-            from keras_ocrnn.rnn import tuned
+        weights, form = self.prepare(), activations.form_of(self.activation)
+        if not (
+            form
+            and is_method(self.step, self, OrthogonalCell.step)
+            and is_method(weights.activate, self, OrthogonalCell.activate)
+            and recurrence.has_usual_shapes(weights, *self.kernel.shape)
+        ):
+            return portable_scan(self, weights, batch, options)
+        step = recurrence.Step(weights.activate, form, self._first_smoothed(weights))
+        return recurrence.scan(recurrence.Recurrence(self, step, options, training), weights, batch)
 
-            return tuned.scan(self, batch, options, training)
-        return portable_scan(self, self.prepare(), batch, options)
+    def _first_smoothed(self, weights: StepWeights) -> int:
+        """The first unit that may have a carry, or an inflow other than 1."""
+        if weights.carry is None:
+            return 2 * arguments.MAX_UNITS
+        return (
+            self.forgetting.sources if self.forgetting and is_method(self.prepare, self, OrthogonalCell.prepare) else 0
+        )
 
     def _adopt_memory(self, memory: Memory) -> None:
         # Once the cell has run, a traced function may hold its arithmetic, which must then stay as it is.

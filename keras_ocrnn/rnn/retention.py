@@ -28,10 +28,6 @@ class Retention:
         """`-log(retention)`, which is 1 / time constant, without the rounding of a number so near to 1."""
         return ops.softplus(-logits) + 1 / self.memory
 
-    def slope(self, retention: Tensor) -> Tensor:
-        """The derivative of the retention for its logit."""
-        return retention * (1 - retention / math.exp(-1 / self.memory))
-
     @staticmethod
     def logits(time_constants: Tensor) -> Tensor:
         """Those that give these time constants, before `memory` adds its own forgetting."""

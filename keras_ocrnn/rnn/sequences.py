@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import keras
 from keras import ops
 
+from keras_ocrnn.native.seam import uncompiled
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.step import StepWeights
 
@@ -112,6 +113,7 @@ def _with_dropout(cell: BaseCell, batch: Sequences) -> Sequences:
     return batch
 
 
+@uncompiled
 def run(
     layer: keras.Layer,
     cell: BaseCell,
@@ -127,7 +129,7 @@ def run(
         )
     dtype = cell.recurrence_dtype
     if initial_state is None and layer.stateful:
-        initial_state = layer.states
+        initial_state = ops.copy(layer.states[0])  # torch would overwrite what the gradient still needs.
     initial = None if initial_state is None else ops.cast(single_state(initial_state), dtype)
     batch = Sequences(ops.cast(sequences, dtype), initial, as_step_mask(mask))
     check_shapes(batch, cell.kernel.shape[0], cell.units)

@@ -1,15 +1,15 @@
 """Mel-frequency cepstral coefficients, in the six steps of the thesis's section 3.2."""
 
 import functools
-import importlib
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_ocrnn.native.choice import tuned_here
+from keras_ocrnn.native import seam
+from keras_ocrnn.native.function import Function, Pass, Runner, Tensors
 from keras_ocrnn.native.tensor import Tensor
 
 _SMALLEST_POWER, _RANGE_DB = 1e-10, 80
@@ -23,6 +23,48 @@ def mel_filters(sample_rate: int, fft_length: int, count: int, low: float, high:
     return np.transpose(
         [np.interp(frequencies, corners[k : k + 3], [0, 2 / (corners[k + 2] - corners[k]), 0]) for k in range(count)]
     )
+
+
+class _Clips(NamedTuple):
+    x: Tensor
+
+
+class _MelPower(Function[_Clips]):
+    """Steps 1 to 4. The gradient is that of the portable path."""
+
+    trained = ("x",)
+
+    def __init__(self, layer: MFCC) -> None:
+        self._layer = layer
+
+    def portable(self, given: _Clips) -> Tensors:
+        return [self._layer.mel_power(self._layer.prepare(given.x), self._layer.frame_mask(given.x))]
+
+    def forward(self, runner: Runner, given: _Clips, keep: bool) -> Pass:
+        from keras_ocrnn.signals.kernels import MEL_POWER
+
+        layer = self._layer
+        frames = ops.zeros((ops.shape(given.x)[1] // layer.hop + (not layer.causal), 0), "float32")
+        tables = layer.window.astype("float32"), layer.filters.T.astype("float32", order="C")
+        settings = layer.hop, layer.padding(layer.frame_length)[0], layer.preemphasis, layer.normalize, layer.causal
+        return Pass(runner.run(MEL_POWER, given.x, frames, *tables, *settings, runner.threads()))
+
+
+class _WholeHops(Function[_Clips]):
+    """`(batch, 1)`: how many hops fit into each clip without its padding."""
+
+    trained = ()
+
+    def __init__(self, layer: MFCC) -> None:
+        self._layer = layer
+
+    def portable(self, given: _Clips) -> Tensors:
+        return [ops.cast(self._layer.extent(given.x)[1] // self._layer.hop, "float32")]
+
+    def forward(self, runner: Runner, given: _Clips, keep: bool) -> Pass:
+        from keras_ocrnn.signals.kernels import CLIP_LENGTHS
+
+        return Pass(runner.run(CLIP_LENGTHS, given.x, self._layer.hop))
 
 
 @keras.saving.register_keras_serializable(package="keras_ocrnn")
@@ -91,7 +133,7 @@ class MFCC(keras.Layer):
         cosines = np.cos(np.outer(np.arange(mels) + 0.5, np.arange(coefficients)) * np.pi / mels)
         self.cosines = cosines * (10 / math.log(10) / np.linalg.norm(cosines, axis=0))
 
-    def _extent(self, x: Any) -> tuple[Any, Any]:
+    def extent(self, x: Any) -> tuple[Any, Any]:
         """The positions 1, 2, ... and that of each clip's last sample that is not zero."""
         position = ops.arange(1, ops.shape(x)[1] + 1, dtype="int32")
         return position, ops.max(ops.where(ops.not_equal(x, 0), position, 0), 1, keepdims=True)
@@ -106,13 +148,14 @@ class MFCC(keras.Layer):
     def frame_mask(self, x: Any) -> Any:
         if self.causal:
             return ops.max(self._frames(ops.abs(x), self.frame_length), -1) > 0
-        return ops.arange(ops.shape(x)[1] // self.hop + 1, dtype="int32") * self.hop <= self._extent(x)[1]
+        (hops,) = seam.apply(_WholeHops(self), _Clips(ops.stop_gradient(x)))
+        return ops.arange(ops.shape(x)[1] // self.hop + 1, dtype="int32") <= ops.cast(hops, "int32")
 
     def prepare(self, x: Any) -> Any:
         """Steps 1 and 2."""
         if self.causal:
             return self._emphasized(x)
-        position, length = self._extent(x)
+        position, length = self.extent(x)
         present = position <= length
         if self.normalize:
             x = ops.where(present, x - ops.sum(x, 1, keepdims=True) / ops.cast(ops.maximum(length, 1), x.dtype), 0.0)
@@ -142,20 +185,14 @@ class MFCC(keras.Layer):
         loudest = ops.max(power, 2 if self.causal else (1, 2), keepdims=True)
         return ops.matmul(self.floored_logarithm(power, loudest), self.cosines.astype(self.compute_dtype))
 
-    def _tuned(self) -> Any:
-        """The module of CPU kernels, if they may be used here."""
-        usable = self.compute_dtype == "float32" and tuned_here()
-        return importlib.import_module("keras_ocrnn.signals.tuned") if usable else None
+    def call(self, x: Tensor) -> Tensor:
+        (power,) = seam.apply(_MelPower(self), _Clips(ops.cast(x, self.compute_dtype)))
+        return self.cepstra(power)
 
-    def call(self, x: Any) -> Any:
-        x, tuned = ops.cast(x, self.compute_dtype), self._tuned()
-        return self.cepstra(tuned.mel_power(self, x) if tuned else self.mel_power(self.prepare(x), self.frame_mask(x)))
-
-    def compute_mask(self, x: Any, mask: Any = None) -> Any:
+    def compute_mask(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if keras.backend.is_keras_tensor(x):
             return keras.KerasTensor(self.compute_output_shape(x.shape)[:2], "bool")
-        x, tuned = ops.convert_to_tensor(x, self.compute_dtype), self._tuned()
-        return tuned.frame_mask(self, x) if tuned and not self.causal else self.frame_mask(x)
+        return self.frame_mask(ops.convert_to_tensor(x, self.compute_dtype))
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         return input_shape[0], input_shape[1] and input_shape[1] // self.hop + (not self.causal), self.coefficients

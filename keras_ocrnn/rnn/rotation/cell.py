@@ -5,13 +5,14 @@ from typing import Any
 import keras
 from keras import constraints, initializers, ops
 
-from keras_ocrnn.native.choice import tuned_here
+from keras_ocrnn.native import seam
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.orthogonal.parametrization import mark_as_recurrent, read
 from keras_ocrnn.rnn import arguments
 from keras_ocrnn.rnn.arguments import Identifier
 from keras_ocrnn.rnn.base_cell import COMMON_ARGUMENTS, BaseCell
 from keras_ocrnn.rnn.rotation import planes, single
+from keras_ocrnn.rnn.rotation.layer_function import Given, Rotations
 from keras_ocrnn.rnn.rotation.normalization import zero_where_masked
 from keras_ocrnn.rnn.sequences import Options, Outputs, Sequences, portable_scan
 from keras_ocrnn.rnn.step import StepWeights, is_method
@@ -133,17 +134,11 @@ class RotationRNNCell(BaseCell):
             return portable_scan(self, self.prepare(), batch, options)
         if options.go_backwards:
             batch = batch._replace(x=ops.flip(batch.x, 1), mask=None if batch.mask is None else ops.flip(batch.mask, 1))
-        if self.recurrence_dtype == "float32" and tuned_here():
-            from keras_ocrnn.rnn.rotation import tuned_layer
-
-            states, final = tuned_layer.scan(
-                batch, self.read_weights(), self.memory, options.return_sequences, training
-            )
-        else:
-            states, final = single.portable(batch, self.read_weights(), self.memory)
+        rotations = Rotations(self.memory, options.return_sequences, training)
+        final, *states = seam.apply(rotations, Given(**batch._asdict(), **self.read_weights()._asdict()))
         shown = _shown_steps(batch, options)
         if options.return_sequences:
-            return Outputs(zero_where_masked(states, shown), final)
+            return Outputs(zero_where_masked(states[0], shown), final)
         return Outputs(final if shown is None else ops.where(shown[:, -1:], final, 0), final)
 
     def get_config(self) -> dict[str, Any]:

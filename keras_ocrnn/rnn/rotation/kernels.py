@@ -4,28 +4,27 @@ A block reads its source (normalisation, ReLU and dropout), multiplies by its ke
 short enough that only the states ever leave the first-level cache. An empty array stands for an absent one.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import literal_unroll
 
-from keras_ocrnn.native import threads
+from keras_ocrnn.native import stages
+from keras_ocrnn.native.compiling import inline, routine
 from keras_ocrnn.native.matmul import TILE_ROWS, matmul
 from keras_ocrnn.native.simd import (
     CACHE_LINE,
     LANES,
+    Lanes,
     at,
     flushed,
     if_less,
-    inline,
     load,
     prefetch,
-    routine,
     store,
     swap_pairs,
 )
 
-type _Lanes = Any  # A register of floats, which exists only in compiled code.
 CHUNK = 72
 
 # The rows of `Source.reading`. A value v is read as z = (v - MEAN) * SCALE + OFFSET, times SLOPE if z is negative.
@@ -67,7 +66,7 @@ class Sums(NamedTuple):
 def thread_count(x: np.ndarray, kernel: np.ndarray, allowed: int) -> int:
     """For a batch that goes through this kernel. Reading and turning cost about as much as 24 more of its rows."""
     flop = 3 * len(x) * x.shape[1] * (len(kernel) + 24) * max(kernel.shape[1], LANES)
-    return threads.worth_starting(flop, min(len(x), allowed))
+    return stages.thread_count(flop, min(len(x), allowed))
 
 
 @inline
@@ -78,22 +77,22 @@ def live_from(mask: np.ndarray, start: int) -> np.ndarray:
 
 
 @inline
-def _vector(table: np.ndarray, row: int, j: int) -> _Lanes:
+def _vector(table: np.ndarray, row: int, j: int) -> Lanes:
     return load(at(table, row, j), LANES)
 
 
 @inline
-def _zero(anything: np.ndarray) -> _Lanes:
+def _zero(anything: np.ndarray) -> Lanes:
     return load(at(anything, 0, 0), 0)
 
 
 @inline
-def _dropped(value: _Lanes, dropout: np.ndarray, j: int) -> _Lanes:
+def _dropped(value: Lanes, dropout: np.ndarray, j: int) -> Lanes:
     return value * load(at(dropout, j), len(dropout) - j) if len(dropout) else value
 
 
 @inline
-def _turned(h: _Lanes, own: _Lanes, partner: _Lanes, plus: _Lanes) -> _Lanes:
+def _turned(h: Lanes, own: Lanes, partner: Lanes, plus: Lanes) -> Lanes:
     return swap_pairs(h) * partner + (h * own + plus)
 
 

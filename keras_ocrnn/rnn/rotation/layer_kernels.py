@@ -5,8 +5,9 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from keras_ocrnn.native import operation
+from keras_ocrnn.native.compiling import routine
 from keras_ocrnn.native.frames import Axes, unpack
-from keras_ocrnn.native.simd import padded_width, routine
+from keras_ocrnn.native.simd import copy, padded_width
 from keras_ocrnn.native.stages import share
 from keras_ocrnn.native.tensor import Tensor
 from keras_ocrnn.rnn.rotation import kernels, tables
@@ -96,9 +97,9 @@ class _Trace(NamedTuple):
     for_states: Annotated[np.ndarray, Axes("rows length units", optional=True)]
 
 
-class _Gradients(NamedTuple):
+class Gradients(NamedTuple):
     x: Annotated[np.ndarray, Axes("rows length features", zeroed=False)]
-    initial: Annotated[np.ndarray, Axes("rows units", zeroed=False)]
+    initial_state: Annotated[np.ndarray, Axes("rows units", zeroed=False)]
     kernel: Annotated[np.ndarray, Axes("features units", zeroed=False)]
     bias: Annotated[np.ndarray, Axes("units", zeroed=False)]
     shifts: Annotated[np.ndarray, Axes("2 planes", zeroed=False)]
@@ -115,7 +116,7 @@ class _BackwardSpace(NamedTuple):
 
 class RotationBackward(NamedTuple):
     given: _Trace
-    results: _Gradients
+    results: Gradients
     scratch: _BackwardSpace
 
 
@@ -127,8 +128,8 @@ def _block(p: _Problem, space: _Space) -> tables.Block:
 @routine
 def _fill_space(p: _Problem, space: _Space, weights: np.ndarray, transposed: bool) -> None:
     for i in range(len(p.kernel)):
-        tables.copy(p.kernel[i], space.kernel[i])
-    tables.copy(p.bias, space.kernel[-1])
+        copy(p.kernel[i], space.kernel[i])
+    copy(p.bias, space.kernel[-1])
     tables.fill_block(_block(p, space), space.factors, weights, transposed)
     for j in range(len(p.bias)):
         space.factors[BIAS, j] = p.bias[j] * space.factors[kernels.GAIN, j]
@@ -152,7 +153,7 @@ def _forward(frame: int, step: int, part: int, parts: int, thread: int) -> int:
     p, (final, states), (space, weights) = unpack(frame, RotationForward)
     no_moments = space.factors[:0]
     for b in share(part, parts, len(p.x), False):
-        tables.copy(p.initial[b], final[b])
+        copy(p.initial[b], final[b])
         turn = Turn(weights, space.factors, p.state_dropout[b], final[b])
         for start in range(0, p.x.shape[1], CHUNK):
             source, chunk = _source(p, space, b, start), states[b, start : start + CHUNK]
@@ -168,11 +169,11 @@ def _prepare_backward(frame: int, step: int) -> int:
         work.to_values[kernels.FROM_GRADIENT] = 1
         return True
     for part in range(len(work.for_weights)):
-        tables.copy(work.for_factors[part, BIAS], work.for_weights[part, -1])
+        copy(work.for_factors[part, BIAS], work.for_weights[part, -1])
     tables.block_gradients(_block(p, work.space), work.for_weights, work.for_factors, work.for_kernel, found.shifts)
     for i in range(len(p.kernel)):
-        tables.copy(work.for_kernel[i], found.kernel[i])
-    tables.copy(work.for_kernel[-1], found.bias)
+        copy(work.for_kernel[i], found.kernel[i])
+    copy(work.for_kernel[-1], found.bias)
     return False
 
 
@@ -180,8 +181,8 @@ def _backward(frame: int, step: int, part: int, parts: int, thread: int) -> int:
     (p, states, for_final, for_states), found, work = unpack(frame, RotationBackward)
     sums, scratch = Sums(work.for_weights[part], work.for_factors[part]), work.space.scratch[part]
     for b in share(part, parts, len(p.x), True):
-        tables.copy(for_final[b], found.initial[b])
-        turn = Turn(work.transposed, work.space.factors, p.state_dropout[b], found.initial[b])
+        copy(for_final[b], found.initial_state[b])
+        turn = Turn(work.transposed, work.space.factors, p.state_dropout[b], found.initial_state[b])
         for start in range((p.x.shape[1] - 1) // CHUNK * CHUNK, -1, -CHUNK):
             source, stop = _source(p, work.space, b, start), start + CHUNK
             before = states[b, start - 1] if start else p.initial[b]

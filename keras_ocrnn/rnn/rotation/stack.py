@@ -8,13 +8,14 @@ import keras
 import numpy as np
 from keras import initializers, ops, regularizers
 
-from keras_ocrnn.native.choice import tuned_here
+from keras_ocrnn.native import seam
 from keras_ocrnn.native.tensor import Shape, Tensor
 from keras_ocrnn.orthogonal.parametrization import read
 from keras_ocrnn.rnn import arguments, stored
 from keras_ocrnn.rnn import sequences as runner
 from keras_ocrnn.rnn.arguments import Identifier
 from keras_ocrnn.rnn.rotation import network, planes
+from keras_ocrnn.rnn.rotation.stack_function import Given, Stack
 
 MAX_DEPTH = 64
 # Normalisation hides a kernel's size from the output, so a small one learns fast at first, and slows as it grows.
@@ -147,12 +148,12 @@ class RotationStack(keras.layers.Layer):
 
     def run(self, batch: network.Batch, training: bool) -> network.Result:
         """Runs the blocks by the fastest path that is safe here. A frozen layer keeps its statistics."""
-        weights, updating = self.read_weights(), training and self.trainable
-        if self.kernel.dtype == "float32" and tuned_here():
-            from keras_ocrnn.rnn.rotation import tuned_stack
-
-            return tuned_stack.run(batch, weights, self.memory, self.return_sequences, training, updating)
-        return network.portable(network.Network(weights, self.memory), batch, self.return_sequences, updating)
+        stack = Stack(self.memory, self.return_sequences, training, updating=training and self.trainable)
+        weights = self.read_weights()
+        # On torch, an update would overwrite the statistics that the gradient still needs.
+        weights = weights._replace(statistics=ops.copy(weights.statistics))
+        output, *statistics = seam.apply(stack, Given(**batch._asdict(), **weights._asdict()))
+        return network.Result(output, statistics[0] if stack.updating else None)
 
     def compute_output_shape(self, sequences_shape: Shape) -> Shape:
         return (*sequences_shape[: 2 if self.return_sequences else 1], self.units)

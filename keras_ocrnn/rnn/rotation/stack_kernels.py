@@ -6,9 +6,10 @@ Stage s reads the input if s is 0, and else the states of block s - 1.
 
 import numpy as np
 
+from keras_ocrnn.native.compiling import routine
 from keras_ocrnn.native.frames import unpack
 from keras_ocrnn.native.operation import Operation
-from keras_ocrnn.native.simd import routine
+from keras_ocrnn.native.simd import copy
 from keras_ocrnn.native.stages import share
 from keras_ocrnn.rnn.rotation import kernels, network, normalization, tables
 from keras_ocrnn.rnn.rotation.kernels import CHUNK, OFFSET, SCALE, Source, Sums, Turn, Upstream
@@ -131,7 +132,7 @@ def _prepare_forward(frame: int, step: int) -> int:
     if step == 0:
         _fill_space(p, space, weights, np.bool_(False))
         for row in range(len(statistics)):
-            tables.copy(p.statistics[row], statistics[row])
+            copy(p.statistics[row], statistics[row])
     else:
         sequences = steps = 0
         for live_steps in space.live_steps[: len(p.x) * p.updating]:
@@ -159,7 +160,7 @@ def _forward(frame: int, step: int, part: int, parts: int, thread: int) -> int:
                 kernels.forward(source, turn, states, space.stage_sums[stage + 1, part], space.scratch[part])
         if stage == depth:
             for row in range(2):
-                tables.copy(space.output_sums[part, row, : p.kernel.shape[1]], saved.row_sums[b, row])
+                copy(space.output_sums[part, row, : p.kernel.shape[1]], saved.row_sums[b, row])
     return 0
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_ocrnn.native.simd import routine
+from keras_ocrnn.native.compiling import routine
 from keras_ocrnn.rnn.rotation import kernels, network, normalization, planes
 from keras_ocrnn.rnn.rotation.kernels import GAIN, OWN, PARTNER
 from keras_ocrnn.rnn.rotation.normalization import RESOLUTION, SMALLEST_VARIANCE, USUAL_BATCH
@@ -31,13 +31,6 @@ class _Plane(NamedTuple):
     sin: float
     retention_slope: float  # The derivative of the retention for its shift.
     angle_slope: float
-
-
-@routine
-def copy(source: np.ndarray, target: np.ndarray) -> None:
-    """Between vectors. Numba's own assignment of slices may allocate."""
-    for j in range(len(source)):
-        target[j] = source[j]
 
 
 @routine

@@ -7,19 +7,18 @@ which costs more than the arithmetic of a small batch. This operation never ente
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numba
 import numpy as np
 import tensorflow as tf
-from llvmlite import binding
 from numba.core.types import ExternalFunction, int32, int64, void
 
-from keras_ocrnn.native import frames, operation, posix_threads, stages
+from keras_ocrnn.native import frames, heap, operation, posix_threads
+from keras_ocrnn.native.compiling import address_of_function, c_function, external, routine
 from keras_ocrnn.native.frames import ADDRESS, COLUMNS, MAX_RANK, RANK, SHAPE, address_of, unpack
 from keras_ocrnn.native.operation import Operation, Plan
-from keras_ocrnn.native.simd import c_function, routine
 from keras_ocrnn.native.tensor import Tensor
 
 # Importing TensorFlow has loaded it, so its name is enough wherever it is installed.
@@ -30,15 +29,9 @@ _callbacks: list[object] = []  # TensorFlow has only their addresses.
 _registering = threading.Lock()
 
 
-def _address(function: Callable[..., object]) -> int:
-    """Of a ctypes function."""
-    return ctypes.c_int64.from_buffer(function).value  # type: ignore[arg-type]
-
-
 def _for_numba(name: str, signature: numba.core.typing.Signature) -> ExternalFunction:
     """A function of the C API, with int64 for each pointer."""
-    binding.add_symbol(name, _address(_LIBRARY[name]))
-    return ExternalFunction(name, signature)
+    return external(name, address_of_function(_LIBRARY[name]), signature)
 
 
 _new_status = _for_numba("TF_NewStatus", int64())
@@ -64,7 +57,6 @@ class _Kernel(NamedTuple):
     """Addresses."""
 
     plan: int
-    helper: int  # Of `posix_threads.helper`.
     refuse: int  # Of a C function that takes a frame and a status, and puts the error into the status.
 
 
@@ -108,20 +100,18 @@ def _run(kernel: _Kernel, context: int, frame: np.ndarray, sizes: np.ndarray, st
     workers, sizes[0] = sizes[0], scratch_bytes // 4
     scratch = _new_output(context, plan.results, sizes[:1], status)
     if not _code(status):
-        crew = posix_threads.new_crew(workers, stages.HEADER + workers * plan.parts_per_worker, kernel.helper)
-        operation.post(kernel.plan, frame, scratch, posix_threads.board_of(crew))
-        posix_threads.join(crew, 0)
+        posix_threads.run(kernel.plan, frame, scratch, workers)
 
 
 def _compute(kernel_address: int, context: int) -> int:
     kernel = unpack(kernel_address, _Kernel)
     plan, status = unpack(kernel.plan, Plan), _new_status()
     frame_words = len(plan.arrays) * COLUMNS
-    memory = posix_threads.new_words(frame_words + plan.sizes)
+    memory = heap.new_words(frame_words + plan.sizes)
     _run(kernel, context, memory[:frame_words].reshape(-1, COLUMNS), memory[frame_words:], status)
     if _code(status):
         _fail(context, status)
-    posix_threads.free(address_of(memory))
+    heap.free(address_of(memory))
     _delete_status(status)
     return 0
 
@@ -142,7 +132,7 @@ def _define(name: str, job: Operation) -> None:
         _call("TF_OpDefinitionBuilderAddInput", builder, f"given_{i}: {axes.dtype}")
     for i in range(len(job.results) + 1):
         _call("TF_OpDefinitionBuilderAddOutput", builder, f"result_{i}: float32")
-    unknown_shapes = _address(_LIBRARY["TF_ShapeInferenceContextSetUnknownShape"])
+    unknown_shapes = address_of_function(_LIBRARY["TF_ShapeInferenceContextSetUnknownShape"])
     _call("TF_OpDefinitionBuilderSetShapeInferenceFunction", builder, unknown_shapes)
     _check("TF_RegisterOpDefinition", builder)
     tf.no_gradient(name)
@@ -161,8 +151,7 @@ def _registered(job: Operation) -> str:
             _call("TF_SetStatus", status, _INVALID_ARGUMENT, str(error))
         return 0
 
-    addresses = job.plan, c_function(posix_threads.helper).address, _address(refuse)
-    kernel = frames.pinned(addresses)
+    kernel = frames.pinned([job.plan, address_of_function(refuse)])
     create = numba.cfunc(int64(int64))(lambda construction: kernel)
     _callbacks.extend([refuse, create])
 
@@ -173,10 +162,8 @@ def _registered(job: Operation) -> str:
     return name
 
 
-def add_to_graph(job: Operation, given: Sequence[Tensor | float | None]) -> list[Tensor]:
+def add_to_graph(job: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The operation's results, in the graph that is being built."""
     with _registering:
         name = _registered(job)
-    pairs = zip(job.filled(given), job.given, strict=True)
-    inputs = [tf.convert_to_tensor(value, axes.dtype) for value, axes in pairs]
     return list(tf.compat.v1.get_default_graph().create_op(name, inputs).outputs[:-1])

@@ -1,0 +1,18 @@
+"""Keras's other backends, such as NumPy. They have no gradients, and take the portable path."""
+
+from collections.abc import Callable
+
+from keras import ops
+
+from keras_ocrnn.native.function import PullBack, Tensors
+from keras_ocrnn.native.tensor import Tensor
+
+exact_matmul = ops.matmul
+
+
+def device_for(tensors: Tensors) -> None:
+    return None
+
+
+def with_gradient(value: Callable[..., Tensor], pull_back: PullBack, tensors: Tensors) -> Tensor:
+    return value(*tensors)

@@ -1,0 +1,126 @@
+"""`OrthogonalCell.step` over whole sequences.
+
+A step is one product `[h, x] @ [matrix; kernel]`, with the activation and the smoothing fused behind it.
+"""
+
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from keras_ocrnn.native.compiling import routine
+from keras_ocrnn.native.frames import Axes, unpack
+from keras_ocrnn.native.matmul import multiply
+from keras_ocrnn.native.operation import Operation
+from keras_ocrnn.native.simd import LANES, at, copy, flushed, load, prefetch, store
+from keras_ocrnn.rnn.kernels import batch
+from keras_ocrnn.rnn.kernels.batch import Problem, Schedule, time_of
+from keras_ocrnn.rnn.kernels.units import CARRY, INFLOW, activate
+
+
+class _Outputs(NamedTuple):
+    final: Annotated[np.ndarray, Axes("rows units", zeroed=False)]
+    states: Annotated[np.ndarray, Axes("rows kept_length units", zeroed=False)]
+
+
+class _Space(NamedTuple):
+    schedule: Schedule
+    weights: Annotated[np.ndarray, Axes("depth padded_units", zeroed=False)]  # The matrix above the kernel.
+    operand: Annotated[np.ndarray, Axes("workers block padded_depth")]  # Each row's sources and then its input.
+    previous: Annotated[np.ndarray, Axes("workers block padded_units")]  # Each row's smoothed units.
+    z: Annotated[np.ndarray, Axes("workers block padded_units")]
+
+
+class RecurrenceForward(NamedTuple):
+    given: Problem
+    results: _Outputs
+    scratch: _Space
+
+
+@routine
+def _begin(call: RecurrenceForward, rows: np.ndarray, part: int) -> None:
+    p, (final, _), space = call
+    sources, n = p.matrix.shape
+    for r, b in enumerate(rows):
+        for j in range(0, n, LANES):
+            h = load(at(p.initial, b, j), n - j if len(p.initial) else 0)
+            store(at(final, b, j), n - j, h)
+            if len(p.dropout):
+                h = h * load(at(p.dropout, b, j), n - j)
+            if j < sources:
+                store(at(space.operand, part, r, j), LANES, h)
+            store(at(space.previous, part, r, j), LANES, h)
+
+
+@routine
+def _live_steps(call: RecurrenceForward, rows: np.ndarray, part: int) -> None:
+    p, (final, states), space = call
+    (_, length, features), (sources, n) = p.x.shape, p.matrix.shape
+    per_unit, counts, times = space.schedule.per_unit, space.schedule.counts, space.schedule.times
+    operand, previous, z, live = space.operand[part], space.previous[part], space.z[part], len(rows)
+    for step in range(counts[rows[0]]):
+        while counts[rows[live - 1]] <= step:
+            live -= 1
+        for r in range(live):
+            t = time_of(times, rows[r], step)
+            for j in range(0, features, LANES):
+                value = load(at(p.x, rows[r], length - 1 - t if p.backwards else t, j), features - j)
+                store(at(operand, r, sources + j), LANES, value)
+        multiply(operand[:, : sources + features], space.weights, z[:live, :n], 0)
+        for r in range(live):
+            b = rows[r]
+            t, is_last = time_of(times, b, step), step == counts[b] - 1
+            for j in range(0, n, LANES):
+                h = activate(p.kind, load(at(z, r, j), LANES), per_unit, j)
+                smoothed = j + LANES > p.first_smoothed
+                if smoothed:
+                    kept = load(at(previous, r, j), LANES) * load(at(per_unit, CARRY, j), LANES)
+                    h = kept + h * load(at(per_unit, INFLOW, j), LANES)
+                h = flushed(h)
+                if p.complete:
+                    store(at(states, b, t, j), n - j, h)
+                    prefetch(at(states, b, t + 2, j))
+                if is_last:
+                    store(at(final, b, j), n - j, h)
+                if len(p.dropout):
+                    h = h * load(at(p.dropout, b, j), n - j)
+                if j < sources:
+                    store(at(operand, r, j), LANES, h)
+                if smoothed:
+                    store(at(previous, r, j), LANES, h)
+
+
+@routine
+def _masked_steps(call: RecurrenceForward, rows: np.ndarray) -> None:
+    p, (_, states), space = call
+    for b in rows:
+        for t in space.schedule.times[b, space.schedule.counts[b] :]:
+            if p.zero_masked or t == 0:
+                states[b, t] = 0
+            else:
+                copy(states[b, t - 1], states[b, t])
+
+
+def _prepare(frame: int, step: int) -> int:
+    p, _, space = unpack(frame, RecurrenceForward)
+    if step == 0:
+        batch.fill_schedule(p, space.schedule)
+        sources, n = p.matrix.shape
+        for i in range(len(space.weights)):
+            copy(p.matrix[i] if i < sources else p.kernel[i - sources], space.weights[i])
+            space.weights[i, n:] = 0
+    return step == 0
+
+
+def _work(frame: int, step: int, part: int, parts: int, thread: int) -> int:
+    call = unpack(frame, RecurrenceForward)
+    schedule = call.scratch.schedule
+    for number in range(batch.block_count(schedule, part, parts)):
+        rows = batch.rows_of_block(schedule, number, part, parts)
+        _begin(call, rows, part)
+        _live_steps(call, rows, part)
+        if call.given.complete:
+            _masked_steps(call, rows)
+    return 0
+
+
+FORWARD = Operation(RecurrenceForward, batch.SIZING, _prepare, _work)
