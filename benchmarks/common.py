@@ -13,6 +13,19 @@ import keras
 import numpy as np
 
 
+def finish_pending_work():
+    """JAX, and torch on a GPU, return before they have computed anything."""
+    if keras.config.backend() == "jax":
+        import jax
+
+        jax.block_until_ready(jax.live_arrays())
+    elif keras.config.backend() == "torch":
+        import torch
+
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+
+
 def race(runners, rounds=3, budget=0.12):
     """Milliseconds per step of each runner: the best of several rounds, taken in turn.
 
@@ -22,7 +35,13 @@ def race(runners, rounds=3, budget=0.12):
 
     def step_time(run, steps):
         ticks = []
-        run(steps + 2, lambda *_: ticks.append(time.perf_counter()))
+
+        def tick(*_):
+            if len(ticks) in (1, steps + 1):
+                finish_pending_work()
+            ticks.append(time.perf_counter())
+
+        run(steps + 2, tick)
         return (ticks[-1] - ticks[1]) / steps
 
     counts = {name: max(2, round(budget / step_time(run, 2))) for name, run in runners.items()}

@@ -1,103 +1,126 @@
-"""Times `fit` and `predict` beside every peer. Needs the `peers` extra; takes about 7 minutes."""
+"""Times `fit` and `predict` beside every peer, on the backend that `KERAS_BACKEND` names.
+
+Needs the `peers` extra, and takes about ten minutes.
+"""
 
 import argparse
 import functools
 import warnings
+from typing import NamedTuple
 
 import keras
 import numpy as np
-import torch_peers
 from common import fit, predict, print_header, print_machine, print_row, race, spread
 
 import keras_ocrnn as ko
 
-SHAPES = [  # batch, length, features, units, return_sequences, masked
-    (50, 200, 2, 50, False, False),
-    (50, 400, 2, 170, False, False),
-    (128, 784, 1, 128, False, False),
-    (1, 2000, 4, 64, False, False),
-    (256, 20, 8, 16, False, False),
-    (32, 100, 16, 512, False, False),
-    (32, 300, 13, 32, False, True),
-    (16, 1000, 10, 100, True, False),
-    (256, 60, 6, 64, True, False),
-    (64, 50, 32, 256, True, True),
-    (8, 500, 3, 96, True, True),
-]
-EXTREMES = [
-    (1, 20, 2, 16, False, False),  # Keras's own work per step outweighs the layer's.
-    (1, 20, 2, 512, False, False),  # Building W outweighs the recurrence.
-]
-SHAPES += EXTREMES
-OURS = ["OrRNN", "PdRNN", "ScoRNN", "OrRNNCell", "PdRNNCell", "ScoRNNCell"]
-STOCK = {
-    "SimpleRNN": keras.layers.SimpleRNN,
-    "LSTM": keras.layers.LSTM,
-    "RNN(cell)": lambda units, **options: keras.layers.RNN(ko.OrRNNCell(units), **options),
-}
+
+class Shape(NamedTuple):
+    batch: int
+    length: int
+    features: int
+    units: int
+    sequences: bool = False
+    masked: bool = False
+
+    def __str__(self):
+        return ", ".join(map(str, self[:4])) + ", sequences" * self.sequences + ", masked" * self.masked
 
 
-def measure(batch, length, features, units, sequences, masked):
-    """Milliseconds per training step and per predicted batch, each contender at its best setting."""
+SHAPES = [
+    Shape(50, 200, 2, 50),
+    Shape(50, 400, 2, 170),
+    Shape(128, 784, 1, 128),
+    Shape(1, 2000, 4, 64),
+    Shape(256, 20, 8, 16),
+    Shape(32, 100, 16, 512),
+    Shape(32, 300, 13, 32, masked=True),
+    Shape(16, 1000, 10, 100, sequences=True),
+    Shape(256, 60, 6, 64, sequences=True),
+    Shape(64, 50, 32, 256, sequences=True, masked=True),
+    Shape(8, 500, 3, 96, sequences=True, masked=True),
+    Shape(1, 20, 2, 16),  # Keras's own work per step outweighs the layer's.
+    Shape(1, 20, 2, 512),  # Building W outweighs the recurrence.
+]
+BACKEND = keras.config.backend()
+# JAX without XLA is far slower, and `torch.compile` takes minutes to unroll each loop.
+PEER_SETTINGS = {"tensorflow": (False, True), "jax": (True,), "torch": (False,)}[BACKEND]
+PEERS = {"SimpleRNN": keras.layers.SimpleRNN, "LSTM": keras.layers.LSTM}
+
+
+def drawn_shapes(count, seed):
+    """Shapes that nothing was tuned to, with sizes spread evenly in their logarithm."""
+    rng = np.random.default_rng(seed)
+    sizes = np.exp(rng.uniform(np.log([4, 30, 1, 16]), np.log([128, 800, 40, 300]), (count, 4))).astype(int)
+    return [Shape(*row, *(rng.random(2) < 0.4).tolist()) for row in sizes.tolist()]
+
+
+def batch_of(shape):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(batch, length, features)).astype("float32")
-    y = rng.normal(size=(batch, length, 1) if sequences else (batch, 1)).astype("float32")
-    if masked:
-        x[np.arange(length) >= rng.integers(length // 2, length + 1, (batch, 1))] = 0
+    x = rng.normal(size=shape[:3]).astype("float32")
+    y = rng.normal(size=(shape.batch, shape.length, 1) if shape.sequences else (shape.batch, 1)).astype("float32")
+    if shape.masked:
+        x[np.arange(shape.length) >= rng.integers(shape.length // 2, shape.length + 1, (shape.batch, 1))] = 0
+    return x, y
 
-    runners = {("fit", *key): run for key, run in torch_peers.trainers(x, y, units, sequences).items()}
-    contenders = [(name, getattr(ko, name), "auto") for name in OURS]
-    contenders += [(name, layer, jit) for name, layer in STOCK.items() for jit in (False, True)]
+
+def compiled(layer, shape, jit_compile):
+    front = [keras.Input((shape.length, shape.features)), *[keras.layers.Masking()] * shape.masked]
+    model = keras.Sequential([*front, layer(shape.units, return_sequences=shape.sequences), keras.layers.Dense(1)])
+    model.compile("adam", "mse", jit_compile=jit_compile)
+    return model
+
+
+def measure(shape, ours, peers):
+    """Milliseconds by task and contender. Ours have their defaults, and each peer its best setting."""
+    x, y = batch_of(shape)
+    contenders = [(name, getattr(ko, name), "auto") for name in ours]
+    contenders += [(name, PEERS[name], jit) for name in peers if name in PEERS for jit in PEER_SETTINGS]
+    if BACKEND == "tensorflow":
+        contenders.append(("with XLA", getattr(ko, ours[0]), True))
+    runners = {}
     for name, layer, jit in contenders:
-        front = [keras.Input((length, features)), *[keras.layers.Masking()] * masked]
-        model = keras.Sequential([*front, layer(units, return_sequences=sequences), keras.layers.Dense(1)])
-        model.compile("adam", "mse", jit_compile=jit)
+        model = compiled(layer, shape, jit)
         runners["fit", name, jit] = functools.partial(fit, model, x, y)
-        if name in ("OrRNN", "OrRNNCell", "SimpleRNN"):
+        if name in (ours[0], "SimpleRNN"):
             runners["predict", name, jit] = functools.partial(predict, model, x)
+    if "geotorch" in peers:
+        import torch_peers
+
+        runners |= {("fit", *key): run for key, run in torch_peers.trainers(x, y, shape.units, shape.sequences).items()}
     times = race(runners)
     return {key[:2]: min(ms for other, ms in times.items() if other[:2] == key[:2]) for key in times}
 
 
-def summarize(title, rows):
-    def speedup(task, name, *peers):
-        return spread([min(row[task, peer] for peer in peers) / row[task, name] for row in rows])
-
-    print_header(
-        f"{title}: times as fast as", "geotorch", "LSTM", "the faster of SimpleRNN and nn.RNN", "SimpleRNN, `predict`"
-    )
-    for name in OURS:
-        prediction = speedup("predict", name, "SimpleRNN") if ("predict", name) in rows[0] else ""
-        print_row(
-            name,
-            speedup("fit", name, "geotorch"),
-            speedup("fit", name, "LSTM"),
-            speedup("fit", name, "SimpleRNN", "nn.RNN"),
-            prediction,
-        )
-    print(
-        "\nRNN(cell)'s time over SimpleRNN's:",
-        spread([row["fit", "RNN(cell)"] / row["fit", "SimpleRNN"] for row in rows]),
-    )
+def report(shapes, ours, peers):
+    rows = []
+    for shape in shapes:
+        rows.append(measure(shape, ours, peers))
+        columns = sorted(rows[0], key=lambda key: key[0])
+        if len(rows) == 1:
+            print_header("batch, length, features, units", *map(" ".join, columns))
+        print_row(shape, *(rows[-1][key] for key in columns))
+        keras.utils.clear_session()
+    print_header("times as fast as", ours[0])
+    for task, name in columns:
+        if name != ours[0]:
+            print_row(f"{task} {name}", spread([row[task, name] / row[task, ours[0]] for row in rows]))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=range(len(SHAPES)), help="which shapes to time")
+    parser.add_argument("--rows", type=int, nargs="*", default=range(len(SHAPES)), help="which shapes to time")
+    parser.add_argument("--drawn", type=int, default=0, help="how many random shapes to time after those")
+    parser.add_argument("--seed", type=int, default=0, help="for those shapes")
+    parser.add_argument("--ours", nargs="+", default=["OrRNN"], help="layers or cells; the first is compared")
+    usual_peers = ["SimpleRNN", "geotorch" if BACKEND == "torch" else "LSTM"]
+    parser.add_argument("--peers", nargs="*", default=usual_peers, choices=[*PEERS, "geotorch"])
+    arguments = parser.parse_args()
     warnings.filterwarnings("ignore", message=".*does not support masking")
-    print_machine("tensorflow", "keras", "numba", "torch", "geotorch")
-    fits = [("fit", name) for name in (*OURS, "SimpleRNN", "nn.RNN", "geotorch", "LSTM", "RNN(cell)")]
-    predictions = [("predict", name) for name in ("OrRNN", "OrRNNCell", "SimpleRNN")]
-    print_header("batch, length, features, units", *(name for _, name in fits), *map(" ".join, predictions))
-    rows = {}
-    for shape in (SHAPES[i] for i in parser.parse_args().rows):
-        rows[shape] = measure(*shape)
-        label = ", ".join(map(str, shape[:4])) + ", sequences" * shape[4] + ", masked" * shape[5]
-        print_row(label, *(rows[shape][key] for key in fits + predictions))
-        keras.utils.clear_session()
-    summarize("all shapes", list(rows.values()))
-    if usual := [row for shape, row in rows.items() if shape not in EXTREMES]:
-        summarize("without the extremes", usual)
+    print_machine(BACKEND, "keras", "numba")
+    for shapes in [SHAPES[i] for i in arguments.rows], drawn_shapes(arguments.drawn, arguments.seed):
+        if shapes:
+            report(shapes, arguments.ours, arguments.peers)
 
 
 if __name__ == "__main__":

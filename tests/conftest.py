@@ -56,7 +56,7 @@ def two_devices():
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
-@pytest.fixture(params=["auto", "portable"] if ON_TENSORFLOW else ["portable"])
+@pytest.fixture(params=["auto", "portable"])
 def path(request):
     with ko.use_path(request.param):
         yield request.param

@@ -42,8 +42,8 @@ def _byte_size(vectors: Vectors) -> int:
 
 
 @routine
-def recall(number: int, keys: Vectors, values: Vectors, wanted: int) -> bool:
-    """Tells whether the slot has these keys, and if so fills the first `wanted` of the values."""
+def recall(number: int, keys: Vectors, values: Vectors) -> bool:
+    """Tells whether the slot has these keys, and if so fills the values."""
     slot = _slot(number)
     if not stages.replace(slot, _IN_USE, 0, 1):
         return False
@@ -51,9 +51,10 @@ def recall(number: int, keys: Vectors, values: Vectors, wanted: int) -> bool:
     for key in keys:
         found = found and _memcmp(address, address_of(key), len(key) * 4) == 0
         address += len(key) * 4
-    for place in range(wanted if found else 0):
-        _memcpy(address_of(values[place]), address, len(values[place]) * 4)
-        address += len(values[place]) * 4
+    if found:
+        for value in values:
+            _memcpy(address_of(value), address, len(value) * 4)
+            address += len(value) * 4
     stages.replace(slot, _IN_USE, 1, 0)
     return found
 

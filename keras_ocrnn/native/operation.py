@@ -17,6 +17,8 @@ from keras_ocrnn.native.simd import CACHE_LINE
 # The columns of `Plan.arrays`. From `_AXES` on, each is the place of a size among `Sizes`, or minus 1 minus a number.
 _RANK, _ITEM_SIZE, _OPTIONAL, _ZEROED, _AXES = range(5)
 MISFIT = -1
+_LAYOUTS_KEPT = 64
+type _Outline = tuple[int, ...] | float | None  # Of what is given: the shape of an array, or a number, or nothing.
 _STAND_IN = 2**24 + 1  # For a size that is not known. No kernel takes a size this large from its weights.
 
 
@@ -113,9 +115,13 @@ def post(plan_address: int, frame: np.ndarray, scratch: int, board: np.ndarray) 
     stages.post(board, plan.prepare, plan.work, address_of(frame))
 
 
-class _Fit(NamedTuple):
-    frame: np.ndarray
-    result_rows: np.ndarray  # A view of the frame.
+class _Layout(NamedTuple):
+    """What follows from the shapes and the numbers that an operation is given."""
+
+    frame: np.ndarray  # It has the addresses of the numbers, and none of an array.
+    numbers: list[np.ndarray]
+    array_rows: np.ndarray  # The frame's rows for the given arrays that are present, and then for the results.
+    result_shapes: list[list[int]]
     scratch_bytes: int
     workers: int
 
@@ -142,6 +148,7 @@ class Operation:
         self.name = arrays.__name__
         self.given, self.results, self._scratch = map(frames.rows_of, typing.get_type_hints(arrays).values())
         self._sizing, self._steps, self._parts_per_worker = sizing, (prepare, work), parts_per_worker
+        self._layout = functools.lru_cache(_LAYOUTS_KEPT)(self._lay_out)
 
     def _encode(self, axes: Axes) -> list[int]:
         codes = [-1 - int(size) if size.isdigit() else self._sizing.names.index(size) for size in axes.sizes.split()]
@@ -173,17 +180,25 @@ class Operation:
         self._sizing.explain(stand_ins)
         raise ValueError(f"{self.name} was given arrays whose shapes do not fit together: {shapes}")
 
-    def _fitted(self, arrays: Sequence[np.ndarray]) -> _Fit:
-        frame = np.zeros((len(arrays) + len(self.results) + len(self._scratch), COLUMNS), np.int64)
-        frame[: len(arrays)], sizes = frames.describe(arrays), np.zeros(len(self._sizing.names), np.int64)
+    def _lay_out(self, outline: tuple[_Outline, ...]) -> _Layout:
+        count = len(self.given)
+        values = [
+            np.broadcast_to(np.zeros((), axes.dtype), item) if isinstance(item, tuple) else item
+            for item, axes in zip(outline, self.given, strict=True)
+        ]
+        arrays = [np.asarray(value, axes.dtype) for value, axes in zip(self.filled(values), self.given, strict=True)]
+        frame = np.zeros((count + len(self.results) + len(self._scratch), COLUMNS), np.int64)
+        frame[:count], sizes = frames.describe(arrays), np.zeros(len(self._sizing.names), np.int64)
         scratch_bytes = fit(self.plan, frame, sizes)
         if scratch_bytes == MISFIT:
             self.refuse(frame)
-        return _Fit(frame, frame[len(arrays) :][: len(self.results)], scratch_bytes, int(sizes[0]))
+        present = [row for row, item in enumerate(outline) if isinstance(item, tuple)]
+        result_rows = range(count, count + len(self.results))
+        shapes = [frames.shape_in(frame[row]) for row in result_rows]
+        return _Layout(frame, arrays, np.array([*present, *result_rows]), shapes, scratch_bytes, int(sizes[0]))
 
     def result_shapes(self, given: Sequence[object]) -> list[list[int | Unknown]]:
         """For a graph. Of a tensor it reads only the `shape`, which may have `None` in it."""
-        values = self.filled(given)
         known: dict[str, int] = {}
         unknown: dict[str, Unknown] = {}
         for array, (value, axes) in enumerate(zip(given, self.given, strict=True)):
@@ -193,24 +208,34 @@ class Operation:
                 else:
                     known.setdefault(name, size)
         stand_ins = {name: _STAND_IN + place for place, name in enumerate(unknown)} | known
-        arrays = []
-        for value, axes in zip(values, self.given, strict=True):
-            pairs = zip(axes.sizes.split(), getattr(value, "shape", ()), strict=True)
-            shape = [stand_ins[name] if size is None else size for name, size in pairs]
-            arrays.append(np.broadcast_to(np.asarray(0 if shape else value, axes.dtype), shape))
+        outline = tuple(
+            tuple(
+                stand_ins[name] if size is None else size
+                for name, size in zip(axes.sizes.split(), value.shape, strict=True)
+            )
+            if hasattr(value, "shape")
+            else value
+            for value, axes in zip(given, self.given, strict=True)
+        )
         meanings = {stand_ins[name]: size for name, size in unknown.items() if name not in known}
-        shapes = map(frames.shape_in, self._fitted(arrays).result_rows)
-        return [[meanings.get(size, size) for size in shape] for shape in shapes]
+        return [[meanings.get(size, size) for size in shape] for shape in self._layout(outline).result_shapes]
 
-    def __call__(self, *given: object) -> list[np.ndarray]:
-        """Runs it from Python, on arrays, numbers and `None`."""
-        arrays = [
-            np.asarray(value, axes.dtype, "C") for value, axes in zip(self.filled(given), self.given, strict=True)
-        ]
-        frame, result_rows, scratch_bytes, workers = self._fitted(arrays)
-        results, scratch = [recycled(*frames.shape_in(row)) for row in result_rows], recycled(scratch_bytes // 4)
-        result_rows[:] = frames.describe(results)
-        board = np.zeros(stages.HEADER + part_count(workers, self._parts_per_worker), np.int64)
+    def __call__(
+        self, *given: object, team: Callable[[np.ndarray, int, object], None] = stages.run
+    ) -> list[np.ndarray]:
+        """Runs it from Python, on arrays, numbers and `None`. `team` finds the threads, as `stages.run` does."""
+        arrays, outline = [], []
+        for value, axes in zip(given, self.given, strict=True):
+            if axes.sizes and value is not None:
+                arrays.append(np.asarray(value, axes.dtype, "C"))
+                outline.append(arrays[-1].shape)
+            else:
+                outline.append(value)
+        layout = self._layout(tuple(outline))
+        results, scratch = [recycled(*shape) for shape in layout.result_shapes], recycled(layout.scratch_bytes // 4)
+        frame = layout.frame.copy()
+        frame[layout.array_rows, ADDRESS] = [array.ctypes.data for array in (*arrays, *results)]
+        board = np.zeros(stages.HEADER + part_count(layout.workers, self._parts_per_worker), np.int64)
         post(self.plan, frame, scratch.ctypes.data, board)
-        stages.run(board, workers, (frame, arrays, results, scratch))
+        team(board, layout.workers, (layout, frame, arrays, results, scratch))
         return results

@@ -26,7 +26,7 @@ if _features is None:
     _features = binding.get_host_cpu_features().flatten()
 LANES = 16 if "+avx512f" in _features else 8 if "+avx," in _features + "," else 4
 REGISTERS = 32 if LANES == 16 or platform.machine().lower() in ("arm64", "aarch64") else 16
-WIDE = 4 * LANES  # A wide vector fills four registers, so that four chains of arithmetic overlap.
+WIDE = 2 * LANES  # A wide vector fills two registers, so that two chains of arithmetic overlap.
 
 type Lanes = Any  # A vector, which exists only in compiled code.
 VECTOR_IR = ir.VectorType(ir.FloatType(), LANES)
@@ -57,7 +57,7 @@ _WIDE_VECTOR = _Vector(WIDE)
 def empty(*shape: int) -> np.ndarray:
     """A float32 array that starts on a cache line, which every backend adopts without a copy."""
     raw = np.empty(math.prod(shape) + 16, np.float32)
-    return np.ndarray(shape, np.float32, raw, -raw.__array_interface__["data"][0] % CACHE_LINE)
+    return np.ndarray(shape, np.float32, raw, -raw.ctypes.data % CACHE_LINE)
 
 
 @register_jitable

@@ -26,7 +26,7 @@ class _Slots(NamedTuple):
 
 
 class Matrix(Function[Stored]):
-    """The kernels keep the last W and its factors, for the gradient and for the next batch of `predict`.
+    """The kernels keep the last W and its factors, for the next batch of `predict`.
 
     Args:
         retraction: The map R.
@@ -55,12 +55,12 @@ class Matrix(Function[Stored]):
 
         return _Slots(memo.new_slot(self), memo.new_slot(self))
 
-    def first_rows(self, runner: Runner, given: Stored, rows: int, with_factors: bool = False) -> Tensors:
+    def first_rows(self, runner: Runner, given: Stored, rows: int) -> Tensors:
         """These rows of W, and then the factors."""
         from keras_ocrnn.orthogonal.matrix_kernel import FORWARD
 
         base, signs = (None, given.base) if len(given.base.shape) == 1 else (given.base, None)
-        settings = self.retraction.NUMBER, rows, with_factors, *self._slots, runner.threads()
+        settings = self.retraction.NUMBER, rows, *self._slots, runner.threads()
         return runner.run(FORWARD, given.omega, self.scale.reshape(-1), base, signs, *settings)
 
     def omega_gradient(self, runner: Runner, factors: Tensors, upstream: Tensor) -> Tensor:
@@ -71,8 +71,8 @@ class Matrix(Function[Stored]):
         return runner.run(BACKWARD, upstream, *factors, *settings)[0]
 
     def forward(self, runner: Runner, given: Stored, keep: bool) -> Pass:
-        matrix, *factors = self.first_rows(runner, given, self.units, keep)
-        return Pass([matrix], factors if keep else None)
+        matrix, *factors = self.first_rows(runner, given, self.units)
+        return Pass([matrix], factors)
 
     def backward(self, runner: Runner, trace: Trace[Stored]) -> dict[str, Tensor]:
         return {"omega": self.omega_gradient(runner, trace.saved, trace.upstream[0])}

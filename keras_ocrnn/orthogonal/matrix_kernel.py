@@ -60,7 +60,7 @@ def sizes_for(units: int, rows: int, scales: int, threads: int) -> Sizes:
         scales=1 if scales == 1 else entries,
         size=size,
         planes=size // 2,
-        stride=padded_width(-(-size // WIDE) * WIDE + LANES),
+        stride=padded_width(-(-size // WIDE) * WIDE),
         sweep_room=2 * size,
         turn_room=size * size,
     )
@@ -73,7 +73,6 @@ class _Problem(NamedTuple):
     signs: Annotated[np.ndarray, Axes("units", optional=True)]  # In place of `base`.
     retraction: int
     rows: int
-    wants_factors: bool  # If not, they may be left unwritten.
     matrix_slot: int  # Of `memo`.
     base_slot: int
     threads: int
@@ -155,7 +154,7 @@ def _find_base(p: _Problem, space: _Space) -> None:
         return
     space.notes[_BASE_IS_DENSE] = True
     keys, values = (p.base.reshape(-1),), (space.base.reshape(-1),)
-    if not memo.recall(p.base_slot, keys, values, 1):
+    if not memo.recall(p.base_slot, keys, values):
         space.base[:] = 0
         for i in range(n):
             copy(p.base[i], space.base[i])
@@ -197,7 +196,7 @@ def _prepare(frame: int, step: int) -> int:
     p, (matrix, _), space = call
     keys, values = _memo_entry(call)
     if step == 0:
-        if memo.recall(p.matrix_slot, keys, values, len(values) if p.wants_factors else 1):
+        if memo.recall(p.matrix_slot, keys, values):
             return False
         _find_base(p, space)
         space.notes[_LARGEST_ENTRY] = _fill_skew(p, matrix.shape[1], space.work.matrix)

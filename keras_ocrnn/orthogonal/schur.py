@@ -21,8 +21,8 @@ _NEGLIGIBLE = 1e-9  # Of Ω's largest entry.
 _MOST_SWEEPS = 30  # For each row. About one is usual.
 # The words of `Work.progress`. The rows of the band before `_UNSPLIT` are not yet planes.
 _UNSPLIT, _PLANES, _NULLS, _SWEEPS, _RECORDED_SWEEPS = range(5)
-# The rows of `Work.pending`: two reflections in a row, and what each makes of the matrix.
-_VECTOR, _IMAGE, _NEXT_VECTOR, _NEXT_IMAGE = range(4)
+# The rows of `Work.pending`: a reflection, its image, and the two parts of the next one's image.
+_VECTOR, _IMAGE, _NEXT_IMAGE, _MIRRORED, _ZEROS = range(5)
 
 Square = Annotated[np.ndarray, Axes("size stride", zeroed=False)]
 
@@ -33,7 +33,8 @@ class Work(NamedTuple):
     matrix: Square  # Ω over its largest entry. It is overwritten.
     reflections: Square  # Row k is the v of the k-th reflection, I − v vᵀ.
     vectors: Square  # In the end its rows are the pₖ and rₖ, in the order that `sources` gives.
-    pending: Annotated[np.ndarray, Axes("4 stride")]
+    pending: Annotated[np.ndarray, Axes("5 stride")]
+    overlaps: Annotated[np.ndarray, Axes("planes")]  # The product of the v of reflections 2k and 2k + 1.
     band: Annotated[np.ndarray, Axes("size", "float64")]  # The diagonal above the main one.
     sweeps: Annotated[np.ndarray, Axes("sweep_room 2", "int64", zeroed=False)]  # The first and last row of each.
     turns: Annotated[np.ndarray, Axes("turn_room 2", zeroed=False)]  # The cosine and sine of each of their rotations.
@@ -43,65 +44,79 @@ class Work(NamedTuple):
 
 
 @routine
-def _next_reflection(work: Work, k: int) -> None:
-    """Finds the reflection that clears row k past the band. The one before it is not yet applied to the matrix."""
-    row, pending, size = work.reflections[k], work.pending, len(work.band)
-    row[:] = 0
-    for j in range(k + 1, size):
-        row[j] = work.matrix[k, j] + pending[_IMAGE, k] * pending[_VECTOR, j] - pending[_VECTOR, k] * pending[_IMAGE, j]
-    head, rest = np.float64(row[k + 1]), 0.0
-    for j in range(k + 2, size):
-        rest += np.float64(row[j]) ** 2
-    work.band[k], scale = head, 0.0
-    if rest >= _NEGLIGIBLE**2:
-        work.band[k] = -math.copysign(math.sqrt(head**2 + rest), head)
-        scale = math.sqrt(2 / ((head - work.band[k]) ** 2 + rest))
-    for j in range(k + 2, size):
-        row[j] *= scale
-    row[k + 1] = (head - work.band[k]) * scale
-    for j in range(size):
-        pending[_NEXT_VECTOR, j], pending[_NEXT_IMAGE, j] = row[j], 0
+def _dot(first: np.ndarray, second: np.ndarray) -> float:
+    """In float64, with four sums so that the additions overlap."""
+    a = b = c = d = 0.0
+    for j in range(len(first) // 4):
+        a += np.float64(first[4 * j]) * second[4 * j]
+        b += np.float64(first[4 * j + 1]) * second[4 * j + 1]
+        c += np.float64(first[4 * j + 2]) * second[4 * j + 2]
+        d += np.float64(first[4 * j + 3]) * second[4 * j + 3]
+    for j in range(len(first) // 4 * 4, len(first)):
+        a += np.float64(first[j]) * second[j]
+    return a + b + c + d
 
 
 @routine
-def _reflect_two_rows(matrix: np.ndarray, pending: np.ndarray, i: int) -> None:
-    """With u = vᵀ a, a reflection adds uᵀ vᵀ − v u to the matrix a. The same pass adds up the next reflection's u.
+def _next_reflection(work: Work, k: int) -> None:
+    """Finds the reflection that clears row k past the band. The one before it is not yet applied to the matrix."""
+    work.reflections[k] = 0
+    rest = slice(k + 1, len(work.band))
+    row, entries = work.reflections[k, rest], work.matrix[k, rest]
+    v, u = work.pending[_VECTOR, k:], work.pending[_IMAGE, k:]
+    for j in range(len(row)):
+        row[j] = entries[j] + u[0] * v[j + 1] - v[0] * u[j + 1]
+    head, tail_squares = np.float64(row[0]), _dot(row[1:], row[1:])
+    work.band[k], scale = head, 0.0
+    if tail_squares >= _NEGLIGIBLE**2:
+        work.band[k] = -math.copysign(math.sqrt(head**2 + tail_squares), head)
+        scale = math.sqrt(2 / ((head - work.band[k]) ** 2 + tail_squares))
+    for j in range(len(row)):
+        row[j] *= scale
+    row[0] = (head - work.band[k]) * scale
 
-    Only the vectors from the diagonal on are kept. Each past the diagonal also stands for its mirror image.
+
+@routine
+def _reflect_rest(work: Work, k: int) -> None:
+    """Applies the pending reflection to the rows after k, and in the same pass finds the next one's image.
+
+    With the image u = vᵀ a, a reflection adds uᵀ vᵀ − v u to the matrix a. Of each row, only the vectors from the
+    diagonal on are kept. One that is past the diagonal also stands for its mirror image.
     """
-    first = i // LANES * LANES
-    v_upper, u_upper, next_upper = pending[_VECTOR, i], pending[_IMAGE, i], pending[_NEXT_VECTOR, i]
-    v_lower, u_lower, next_lower = pending[_VECTOR, i + 1], pending[_IMAGE, i + 1], pending[_NEXT_VECTOR, i + 1]
-    mirrored_upper = mirrored_lower = load(at(pending, 0, 0), LANES) * 0.0
-    for j in range(first, len(matrix), LANES):
-        v, u = load(at(pending, _VECTOR, j), LANES), load(at(pending, _IMAGE, j), LANES)
-        upper = load(at(matrix, i, j), LANES) + v * u_upper - u * v_upper
-        lower = load(at(matrix, i + 1, j), LANES) + v * u_lower - u * v_lower
-        store(at(matrix, i, j), LANES, upper)
-        store(at(matrix, i + 1, j), LANES, lower)
-        image = at(pending, _NEXT_IMAGE, j)
-        store(image, LANES, load(image, LANES) + upper * next_upper + lower * next_lower)
-        if j > first:
-            following = load(at(pending, _NEXT_VECTOR, j), LANES)
-            mirrored_upper, mirrored_lower = mirrored_upper + upper * following, mirrored_lower + lower * following
-    # These wait in the dead part of the matrix: a number written now would stall the next read of its vector.
-    matrix[i, matrix.shape[1] - 1], matrix[i + 1, matrix.shape[1] - 1] = total(mirrored_upper), total(mirrored_lower)
+    matrix, pending, following, size = work.matrix, work.pending, work.reflections[k], len(work.band)
+    pending[_NEXT_IMAGE] = 0
+    for i in range((k + 1) // 2 * 2, size, 2):
+        own, below, first = np.uintp(i), np.uintp(i + 1), i // LANES * LANES
+        v_upper, u_upper, next_upper = pending[_VECTOR, own], pending[_IMAGE, own], following[own]
+        v_lower, u_lower, next_lower = pending[_VECTOR, below], pending[_IMAGE, below], following[below]
+        mirrored_upper = mirrored_lower = load(at(following, 0), 0)
+        for j in range(first, size, LANES):
+            v, u = load(at(pending, _VECTOR, j), LANES), load(at(pending, _IMAGE, j), LANES)
+            upper = load(at(matrix, i, j), LANES) + v * u_upper - u * v_upper
+            lower = load(at(matrix, i + 1, j), LANES) + v * u_lower - u * v_lower
+            store(at(matrix, i, j), LANES, upper)
+            store(at(matrix, i + 1, j), LANES, lower)
+            image = at(pending, _NEXT_IMAGE, j)
+            store(image, LANES, load(image, LANES) + (upper * next_upper + lower * next_lower))
+            weights = load(at(following, j) if j > first else at(pending, _ZEROS, 0), LANES)
+            mirrored_upper, mirrored_lower = mirrored_upper + upper * weights, mirrored_lower + lower * weights
+        pending[_MIRRORED, own], pending[_MIRRORED, below] = total(mirrored_upper), total(mirrored_lower)
+    for j in range(size):
+        pending[_VECTOR, j] = following[j]
+    for j in range(size):
+        pending[_IMAGE, j] = (pending[_NEXT_IMAGE, j] - pending[_MIRRORED, j]) if j > k else np.float32(0)
 
 
 @routine
 def reduce_to_band(work: Work) -> None:
     """Householder's method."""
-    matrix, pending, size = work.matrix, work.pending, len(work.band)
+    size = len(work.band)
     for k in range(size - 1):
         _next_reflection(work, k)
-        for i in range((k + 1) // 2 * 2, size, 2):
-            _reflect_two_rows(matrix, pending, i)
-        for j in range(size):
-            pending[_VECTOR, j] = pending[_NEXT_VECTOR, j]
-            pending[_IMAGE, j] = 0
-        for j in range(k + 1, size):
-            pending[_IMAGE, j] = pending[_NEXT_IMAGE, j] - matrix[j, matrix.shape[1] - 1]
+        _reflect_rest(work, k)
     work.reflections[size - 1] = 0
+    for k in range(0, size, 2):
+        work.overlaps[k // 2] = _dot(work.reflections[k, k:size], work.reflections[k + 1, k:size])
     work.progress[_UNSPLIT] = size
 
 
@@ -165,36 +180,36 @@ def split_into_planes(work: Work) -> None:
 
 @routine
 def reflect_panel(work: Work, column: int) -> None:
-    """Fills `WIDE` columns of `vectors` with the reflections' product. One pass applies one and measures the next."""
+    """Fills `WIDE` columns of `vectors` with the reflections' product. A pass applies two and measures the next two."""
     vectors, reflections, size = work.vectors, work.reflections, len(work.band)
     for i in range(size):
         vectors[i, column : column + WIDE] = 0
         if column <= i < column + WIDE:
             vectors[i, i] = 1
-    along = load_wide(at(reflections, 0, column))
-    for k in range(size - 1):
-        along_next = along * 0.0
-        for i in range(k + 1, size):
-            row = load_wide(at(vectors, i, column)) - along * reflections[k, i]
+    along_first, along_second = load_wide(at(reflections, 0, column)), load_wide(at(reflections, 1, column))
+    for k in range(0, size, 2):
+        along_second = along_second - along_first * work.overlaps[k // 2]
+        first, second, following = reflections[k], reflections[k + 1], min(k + 2, size - 2)
+        third, fourth = reflections[following], reflections[following + 1]
+        along_third = along_fourth = along_first * 0.0
+        for i in range(np.uintp(k + 1), np.uintp(size)):
+            row = load_wide(at(vectors, i, column)) - along_first * first[i] - along_second * second[i]
             store_wide(at(vectors, i, column), row)
-            along_next = along_next + row * reflections[k + 1, i]
-        along = along_next
+            along_third, along_fourth = along_third + row * third[i], along_fourth + row * fourth[i]
+        along_first, along_second = along_third, along_fourth
 
 
 @routine
 def turn_panel(work: Work, column: int) -> None:
-    """Applies the recorded rotations to `WIDE` columns. The even rows never meet the odd ones."""
-    vectors, turns = work.vectors, work.turns
-    for parity in range(2):
-        start = 0
-        for sweep in range(work.progress[_RECORDED_SWEEPS]):
-            low, high = work.sweeps[sweep, 0], work.sweeps[sweep, 1]
-            k = low + (low + parity) % 2
-            upper = load_wide(at(vectors, k, column))
-            while k < high - 1:
-                cos, sin = turns[start + k - low, 0], turns[start + k - low, 1]
-                lower = load_wide(at(vectors, k + 2, column))
-                store_wide(at(vectors, k, column), upper * cos + lower * sin)
-                upper, k = upper * -sin + lower * cos, k + 2
-            store_wide(at(vectors, k, column), upper)
-            start += high - low - 1
+    """Applies the recorded rotations to `WIDE` columns. The two rows that a sweep has yet to finish stay in registers."""
+    vectors, start = work.vectors, 0
+    for low, high in work.sweeps[: work.progress[_RECORDED_SWEEPS]]:
+        upper, middle = load_wide(at(vectors, low, column)), load_wide(at(vectors, low + 1, column))
+        for k in range(low, high - 1):
+            turn = at(work.turns, start + k - low, 0)
+            cos, sin, lower = turn[0], turn[1], load_wide(at(vectors, k + 2, column))
+            store_wide(at(vectors, k, column), upper * cos + lower * sin)
+            upper, middle = middle, lower * cos - upper * sin
+        store_wide(at(vectors, high - 1, column), upper)
+        store_wide(at(vectors, high, column), middle)
+        start += high - low - 1

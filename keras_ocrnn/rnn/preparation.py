@@ -41,9 +41,9 @@ class Preparation(Function[Weights]):
     def forward(self, runner: Runner, given: Weights, keep: bool) -> Pass:
         from keras_ocrnn.rnn.kernels.forgetting import FORWARD
 
-        saved = self._matrix.first_rows(runner, Stored(given.omega, given.base), self._forgetting.sources, keep)
+        saved = self._matrix.first_rows(runner, Stored(given.omega, given.base), self._forgetting.sources)
         prepared = runner.run(FORWARD, *self._problem(given, rows=saved[0]))
-        return Pass(prepared[:-1] if given.bias is None else prepared, saved if keep else None)
+        return Pass(prepared[:-1] if given.bias is None else prepared, saved)
 
     def backward(self, runner: Runner, trace: Trace[Weights]) -> dict[str, Tensor]:
         from keras_ocrnn.rnn.kernels.forgetting import BACKWARD, Gradients

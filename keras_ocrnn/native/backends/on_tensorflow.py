@@ -37,7 +37,11 @@ def threads() -> int:
 
 def _call_back(operation: Operation, given: list[Tensor]) -> list[Tensor]:
     """Through Python, for systems without custom operations."""
-    results = tf.numpy_function(operation, given, [tf.float32] * len(operation.results), stateful=False)
+
+    def call(*arrays: np.ndarray) -> list[np.ndarray]:
+        return operation(*(array if array.ndim else array.item() for array in arrays))
+
+    results = tf.numpy_function(call, given, [tf.float32] * len(operation.results), stateful=False)
     return tf.nest.flatten(results)
 
 

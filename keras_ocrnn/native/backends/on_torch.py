@@ -33,8 +33,10 @@ def device_for(tensors: Tensors) -> str | None:
 
 
 def run(operation: Operation, *given: object) -> list[Tensor]:
-    arrays = (value.detach().numpy() if isinstance(value, torch.Tensor) else value for value in given)
-    return [torch.from_numpy(array) for array in operation(*arrays)]
+    from keras_ocrnn.native.backends import torch_threads
+
+    arrays = [value.numpy(force=True) if isinstance(value, torch.Tensor) else value for value in given]
+    return [torch.from_numpy(array) for array in operation(*arrays, team=torch_threads.run)]
 
 
 def pull_back(function: Callable[[Tensors], Tensors], tensors: Tensors, upstream: Tensors) -> Tensors:

@@ -38,12 +38,12 @@ class _Space(NamedTuple):
     schedule: Schedule
     transposed: Annotated[np.ndarray, Axes("units padded_depth")]  # The matrix beside the kernel.
     # The operands of several steps' products, and the gradients for their results.
-    operands: Annotated[np.ndarray, Axes("workers gathered padded_depth")]
-    for_z: Annotated[np.ndarray, Axes("workers gathered padded_units")]
-    for_operand: Annotated[np.ndarray, Axes("workers block padded_depth")]
-    bypass: Annotated[np.ndarray, Axes("workers block padded_units")]  # For the state, through the smoothing.
+    operands: Annotated[np.ndarray, Axes("workers spaced_gathered padded_depth")]
+    for_z: Annotated[np.ndarray, Axes("workers spaced_gathered padded_units")]
+    for_operand: Annotated[np.ndarray, Axes("workers spaced_block padded_depth")]
+    bypass: Annotated[np.ndarray, Axes("workers spaced_block padded_units")]  # For the state, through the smoothing.
     for_weights: Annotated[np.ndarray, Axes("workers depth padded_units")]
-    for_units: Annotated[np.ndarray, Axes("workers 3 padded_units")]
+    for_units: Annotated[np.ndarray, Axes("workers spaced_block padded_units")]
 
 
 class RecurrenceBackward(NamedTuple):
@@ -132,7 +132,7 @@ def _block(call: RecurrenceBackward, rows: np.ndarray, part: int) -> None:
                 value = load(at(for_operand, r, sources + j), LANES)
                 store(at(found.x, rows[r], length - 1 - t if p.backwards else t, j), features - j, value)
         filled += live
-        if step == 0 or filled + len(rows) > len(for_z):
+        if step == 0 or filled + len(rows) > len(for_z) - batch.GAP:
             multiply(operands[:filled].T, for_z, space.for_weights[part, :, :n], 1)
             filled = 0
 
@@ -175,8 +175,8 @@ def _prepare(frame: int, step: int) -> int:
 def _work(frame: int, step: int, part: int, parts: int, thread: int) -> int:
     call = unpack(frame, RecurrenceBackward)
     schedule = call.scratch.schedule
-    for number in range(batch.block_count(schedule, part, parts)):
-        _block(call, batch.rows_of_block(schedule, number, part, parts), part)
+    for number in range(batch.block_count(schedule, part)):
+        _block(call, batch.rows_of_block(schedule, number, part, part), part)
     return 0
 
 

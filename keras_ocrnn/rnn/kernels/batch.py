@@ -18,6 +18,7 @@ from keras_ocrnn.rnn.kernels.units import BIAS, CARRY, INFLOW, INVERSE_INFLOW
 from keras_ocrnn.rnn.sequences import Sequences, check_shapes
 
 _GATHERED_ROWS = 144  # For each update of the weights' gradient.
+GAP = 16  # Unused rows between those of two threads. Without them, fetching ahead takes lines from the other thread.
 
 
 class Sizes(NamedTuple):
@@ -32,7 +33,8 @@ class Sizes(NamedTuple):
     sources: int
     depth: int  # Of one step's product: the sources and the features.
     block: int
-    gathered: int
+    spaced_block: int
+    spaced_gathered: int
     padded_units: int
     padded_depth: int
 
@@ -67,7 +69,7 @@ class Schedule(NamedTuple):
     times: Annotated[np.ndarray, Axes("rows masked_length", "int32", zeroed=False)]
     order: Annotated[np.ndarray, Axes("rows", "int64")]  # The rows, longest first.
     places: Annotated[np.ndarray, Axes("possible_counts", "int64")]
-    blocks: Annotated[np.ndarray, Axes("workers 2 block", "int64")]  # Far enough apart not to share a cache line.
+    blocks: Annotated[np.ndarray, Axes("workers 8 block", "int64")]  # Only the first of the 8 is used.
 
 
 def _measure(frame: int, address: int) -> int:
@@ -89,7 +91,8 @@ def _measure(frame: int, address: int) -> int:
         sources=sources,
         depth=sources + features,
         block=block,
-        gathered=max(min(_GATHERED_ROWS, rows * length), min(block, rows)),
+        spaced_block=min(block, rows) + GAP,
+        spaced_gathered=min(_GATHERED_ROWS, rows * length) + GAP,
         padded_units=padded_width(units),
         padded_depth=padded_width(sources + features + LANES),
     )
@@ -140,20 +143,21 @@ def fill_schedule(p: Problem, schedule: Schedule) -> None:
 
 
 @routine
-def block_count(schedule: Schedule, part: int, parts: int) -> int:
-    rows = len(range(part, len(schedule.order), parts))
-    return -(-rows // schedule.blocks.shape[2])
+def block_count(schedule: Schedule, worker: int) -> int:
+    workers, _, block = schedule.blocks.shape
+    return -(-len(schedule.order[worker::workers]) // block)
 
 
 @inline
-def rows_of_block(schedule: Schedule, number: int, part: int, parts: int) -> np.ndarray:
-    """The rows of one of a part's blocks, longest first. Under a mask the parts take turns, to get equal work."""
-    mine = schedule.order[part::parts]
+def rows_of_block(schedule: Schedule, number: int, worker: int, thread: int) -> np.ndarray:
+    """The rows of one of a worker's blocks, longest first. Under a mask the workers take turns, to get equal work."""
+    workers = len(schedule.blocks)
+    mine = schedule.order[worker::workers]
     if not schedule.times.shape[1]:
-        first = len(schedule.order) // parts * part + min(part, len(schedule.order) % parts)
+        first = len(schedule.order) // workers * worker + min(worker, len(schedule.order) % workers)
         mine = schedule.order[first : first + len(mine) : 1]
-    chosen = stages.share(number, block_count(schedule, part, parts), len(mine), False)
-    rows = schedule.blocks[part, 0, : len(chosen)]
+    chosen = stages.share(number, block_count(schedule, worker), len(mine), False)
+    rows = schedule.blocks[thread, 0, : len(chosen)]
     copy(mine[chosen.start : chosen.stop], rows)
     return rows
 

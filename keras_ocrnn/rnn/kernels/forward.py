@@ -12,6 +12,7 @@ from keras_ocrnn.native.frames import Axes, unpack
 from keras_ocrnn.native.matmul import multiply
 from keras_ocrnn.native.operation import Operation
 from keras_ocrnn.native.simd import LANES, at, copy, flushed, load, prefetch, store
+from keras_ocrnn.native.stages import share
 from keras_ocrnn.rnn.kernels import batch
 from keras_ocrnn.rnn.kernels.batch import Problem, Schedule, time_of
 from keras_ocrnn.rnn.kernels.units import CARRY, INFLOW, activate
@@ -25,9 +26,9 @@ class _Outputs(NamedTuple):
 class _Space(NamedTuple):
     schedule: Schedule
     weights: Annotated[np.ndarray, Axes("depth padded_units", zeroed=False)]  # The matrix above the kernel.
-    operand: Annotated[np.ndarray, Axes("workers block padded_depth")]  # Each row's sources and then its input.
-    previous: Annotated[np.ndarray, Axes("workers block padded_units")]  # Each row's smoothed units.
-    z: Annotated[np.ndarray, Axes("workers block padded_units")]
+    operand: Annotated[np.ndarray, Axes("workers spaced_block padded_depth")]  # Each row's sources and then its input.
+    previous: Annotated[np.ndarray, Axes("workers spaced_block padded_units")]  # Each row's smoothed units.
+    z: Annotated[np.ndarray, Axes("workers spaced_block padded_units")]
 
 
 class RecurrenceForward(NamedTuple):
@@ -37,7 +38,7 @@ class RecurrenceForward(NamedTuple):
 
 
 @routine
-def _begin(call: RecurrenceForward, rows: np.ndarray, part: int) -> None:
+def _begin(call: RecurrenceForward, rows: np.ndarray, thread: int) -> None:
     p, (final, _), space = call
     sources, n = p.matrix.shape
     for r, b in enumerate(rows):
@@ -47,16 +48,16 @@ def _begin(call: RecurrenceForward, rows: np.ndarray, part: int) -> None:
             if len(p.dropout):
                 h = h * load(at(p.dropout, b, j), n - j)
             if j < sources:
-                store(at(space.operand, part, r, j), LANES, h)
-            store(at(space.previous, part, r, j), LANES, h)
+                store(at(space.operand, thread, r, j), LANES, h)
+            store(at(space.previous, thread, r, j), LANES, h)
 
 
 @routine
-def _live_steps(call: RecurrenceForward, rows: np.ndarray, part: int) -> None:
+def _live_steps(call: RecurrenceForward, rows: np.ndarray, thread: int) -> None:
     p, (final, states), space = call
     (_, length, features), (sources, n) = p.x.shape, p.matrix.shape
     per_unit, counts, times = space.schedule.per_unit, space.schedule.counts, space.schedule.times
-    operand, previous, z, live = space.operand[part], space.previous[part], space.z[part], len(rows)
+    operand, previous, z, live = space.operand[thread], space.previous[thread], space.z[thread], len(rows)
     for step in range(counts[rows[0]]):
         while counts[rows[live - 1]] <= step:
             live -= 1
@@ -112,15 +113,18 @@ def _prepare(frame: int, step: int) -> int:
 
 
 def _work(frame: int, step: int, part: int, parts: int, thread: int) -> int:
+    """A worker's blocks are cut into several parts, so that a thread that is ahead can take some of another's."""
     call = unpack(frame, RecurrenceForward)
     schedule = call.scratch.schedule
-    for number in range(batch.block_count(schedule, part, parts)):
-        rows = batch.rows_of_block(schedule, number, part, parts)
-        _begin(call, rows, part)
-        _live_steps(call, rows, part)
+    workers = len(schedule.blocks)
+    worker = part % workers
+    for number in share(part // workers, parts // workers, batch.block_count(schedule, worker), False):
+        rows = batch.rows_of_block(schedule, number, worker, thread)
+        _begin(call, rows, thread)
+        _live_steps(call, rows, thread)
         if call.given.complete:
             _masked_steps(call, rows)
     return 0
 
 
-FORWARD = Operation(RecurrenceForward, batch.SIZING, _prepare, _work)
+FORWARD = Operation(RecurrenceForward, batch.SIZING, _prepare, _work, parts_per_worker=8)
