@@ -12,14 +12,18 @@ from importlib.metadata import version
 import keras
 import numpy as np
 
+BACKEND = keras.config.backend()
+# Each peer gets the fastest of these. JAX without XLA is far slower, and `torch.compile` unrolls every step of a loop.
+JIT_SETTINGS = {"tensorflow": (False, True), "jax": (True,), "torch": (False,)}[BACKEND]
+
 
 def finish_pending_work():
     """JAX, and torch on a GPU, return before they have computed anything."""
-    if keras.config.backend() == "jax":
+    if BACKEND == "jax":
         import jax
 
         jax.block_until_ready(jax.live_arrays())
-    elif keras.config.backend() == "torch":
+    elif BACKEND == "torch":
         import torch
 
         if torch.cuda.is_available():

@@ -1,6 +1,6 @@
 """Times `RotationStack(44)` through `fit` and `predict`, beside a small CNN and three stacked LSTMs.
 
-`--race` chooses another contest: the stack's portable path, or one `RotationRNN` beside `SimpleRNN`.
+`--race` chooses another contest: the LSTMs alone, or one `RotationRNN` beside `SimpleRNN`.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
-from common import fit, predict, print_header, print_machine, print_row, race, spread
+from common import BACKEND, JIT_SETTINGS, fit, predict, print_header, print_machine, print_row, race, spread
 from keras import layers
 
 import keras_ocrnn as ko
@@ -60,7 +60,7 @@ def lstms(sequences):
 
 class Contender(NamedTuple):
     body: Callable[[bool], list[keras.Layer]]  # Given `return_sequences`.
-    xla_settings: tuple = (False, True)  # The faster one counts.
+    xla_settings: tuple = JIT_SETTINGS  # The faster one counts.
 
 
 def stack(sequences):
@@ -70,7 +70,7 @@ def stack(sequences):
 # Ours comes first.
 RACES = {
     "stack": {"ours": Contender(stack, ("auto",)), "CNN": Contender(cnn), "LSTMs": Contender(lstms)},
-    "portable": {"ours under XLA": Contender(stack, (True,)), "CNN": Contender(cnn)},
+    "LSTMs": {"ours": Contender(stack, ("auto",)), "LSTMs": Contender(lstms)},
     "layer": {
         "RotationRNN": Contender(lambda sequences: [ko.RotationRNN(64, return_sequences=sequences)], ("auto",)),
         "SimpleRNN": Contender(lambda sequences: [layers.SimpleRNN(64, return_sequences=sequences)]),
@@ -104,7 +104,7 @@ def main():
     parser.add_argument("--race", choices=RACES, default="stack")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", message=".*does not support masking")
-    print_machine("tensorflow", "keras", "numba")
+    print_machine(BACKEND, "keras", "numba")
     ours, *peers = contenders = RACES[options.race]
     columns = [(task, name) for task in TASKS for name in contenders]
     print_header("batch, length, features", *(f"`{task}`, {name}" for task, name in columns))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
-from common import fit, predict, print_header, print_machine, print_row, race, spread
+from common import BACKEND, JIT_SETTINGS, fit, predict, print_header, print_machine, print_row, race, spread
 
 import keras_ocrnn as ko
 
@@ -42,9 +42,6 @@ SHAPES = [
     Shape(1, 20, 2, 16),  # Keras's own work per step outweighs the layer's.
     Shape(1, 20, 2, 512),  # Building W outweighs the recurrence.
 ]
-BACKEND = keras.config.backend()
-# JAX without XLA is far slower, and `torch.compile` takes minutes to unroll each loop.
-PEER_SETTINGS = {"tensorflow": (False, True), "jax": (True,), "torch": (False,)}[BACKEND]
 PEERS = {"SimpleRNN": keras.layers.SimpleRNN, "LSTM": keras.layers.LSTM}
 
 
@@ -75,7 +72,7 @@ def measure(shape, ours, peers):
     """Milliseconds by task and contender. Ours have their defaults, and each peer its best setting."""
     x, y = batch_of(shape)
     contenders = [(name, getattr(ko, name), "auto") for name in ours]
-    contenders += [(name, PEERS[name], jit) for name in peers if name in PEERS for jit in PEER_SETTINGS]
+    contenders += [(name, PEERS[name], jit) for name in peers if name in PEERS for jit in JIT_SETTINGS]
     if BACKEND == "tensorflow":
         contenders.append(("with XLA", getattr(ko, ours[0]), True))
     runners = {}

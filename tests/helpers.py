@@ -35,6 +35,20 @@ def lively(units):
     }
 
 
+def small_model(spelling, **compile_options):
+    model = keras.Sequential([keras.Input((None, 3)), make(spelling, 6, **lively(6))])
+    model.compile("sgd", "mse", **compile_options)
+    return model
+
+
+def on_both_paths(function):
+    results = []
+    for path in "auto", "portable":
+        with ko.use_path(path):
+            results.append(function())
+    return results
+
+
 def cell_of(layer):
     return getattr(layer, "cell", layer)
 

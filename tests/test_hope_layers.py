@@ -57,6 +57,7 @@ def test_convolution_equals_its_merged_stock_layer(options, rng):
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
 @pytest.mark.parametrize(("size", "rank"), [(20, 4), (200, 64)])
+@pytest.mark.once
 def test_the_default_weight_holds_the_projection_together(optimizer, size, rank, rng):
     x = rng.normal(size=(512, size)).astype("float32")
     y, found = (x[:, 0] + x[:, 1] ** 2 > 1).astype(int), []

@@ -115,7 +115,7 @@ def test_gradients_match_finite_differences(spelling, kind, path, x, mask, rng):
 
     def keras_loss(f, x, h):
         outputs, state = f(x, initial_state=h, mask=mask)
-        return ops.sum(outputs * weights) + ops.sum(state**2)
+        return ops.sum(ops.multiply(outputs, weights)) + ops.sum(state**2)
 
     initial = rng.normal(size=(4, 5)).astype("float32")
     point = [array(value) for value in (x, initial, *cell.trainable_weights)]
@@ -174,7 +174,7 @@ def test_stateful_continues_and_resets(spelling, memory, path, x):
     model = keras.Sequential([keras.Input(batch_shape=(4, None, 3)), layer])
     expected = reference(cell_of(layer), x)[0]
     for call in model, lambda part: model.predict(part, batch_size=4, verbose=0):
-        assert_close(np.concatenate([call(x[:, :3]), call(x[:, 3:])], 1), expected)
+        assert_close(ops.concatenate([call(x[:, :3]), call(x[:, 3:])], 1), expected)
         layer.reset_state()
 
 

@@ -46,6 +46,7 @@ def scrambled(units, kind, memory, size, rng):
 
 
 @every_kind_and_spelling
+@pytest.mark.once
 def test_it_tells_loud_from_quiet(kind, spelling, rng):
     loud = np.arange(1400) % 2
     x = rng.normal(size=(1400, 40, 1)) * np.where(loud, 1.5, 0.5)[:, None, None]
@@ -53,6 +54,7 @@ def test_it_tells_loud_from_quiet(kind, spelling, rng):
     assert np.mean((model.predict(x[1000:], verbose=0)[:, 0] > 0) == loud[1000:]) > 0.95
 
 
+@pytest.mark.once
 def test_it_hears_a_pitch_at_any_phase_and_goes_on_hearing_it_on_a_stream(rng):
     def tones(high, length):
         phase = np.where(high, 0.9, 0.6)[:, None] * np.arange(length) + rng.uniform(0, 7, (len(high), 1))
@@ -65,6 +67,7 @@ def test_it_hears_a_pitch_at_any_phase_and_goes_on_hearing_it_on_a_stream(rng):
         assert np.mean((model.predict_on_batch(x)[:, 0] > 0) == high[:100]) > 0.95
 
 
+@pytest.mark.once
 def test_it_recalls_a_number_after_300_steps(rng):
     x = np.zeros((1400, 300, 1), "float32")
     x[:, 0] = rng.normal(size=(1400, 1))
@@ -107,6 +110,7 @@ def test_the_longest_memory_outweighs_the_rounding_of_w(kind, units, path, rng):
 
 
 @every_kind_and_spelling
+@pytest.mark.once
 def test_recurrent_dropout_does_not_make_the_state_grow(kind, spelling, rng):
     x, layer = rng.normal(size=(8, 1500, 2)).astype("float32"), make(spelling, 32, kind, recurrent_dropout=0.2)
     dropped, whole = (array(layer(x, training=training)) for training in (True, False))
@@ -138,7 +142,8 @@ def test_gradients_match_finite_differences(kind, spelling, path, rng):
 
     initial = rng.normal(0, 6, (3, n)).astype("float32")
     point = [array(value) for value in (x, initial, *cell.trainable_weights)]
-    for i, found in enumerate(gradients(layer, lambda f, x, h: ops.sum(f(x, initial_state=h) * upstream), x, initial)):
+    every = gradients(layer, lambda f, x, h: ops.sum(ops.multiply(f(x, initial_state=h), upstream)), x, initial)
+    for i, found in enumerate(every):
         assert_close(found, finite_differences(lambda v, i=i: loss(*point[:i], v, *point[i + 1 :]), point[i]), 2e-4)
 
 

@@ -44,6 +44,8 @@ def data(rng):
     list(zip(KINDS, [sequential, functional, Subclassed], ["Adam", "RMSprop", "Lion"], strict=True)),
 )
 def test_fit_learns_to_recall_the_first_input(spelling, kind, build, optimizer, rng):
+    if keras.config.backend() != "tensorflow" and SPELLINGS.index(spelling) != KINDS.index(kind):
+        pytest.skip("Elsewhere each kind takes one spelling.")
     x = rng.normal(size=(1500, 6, 2)).astype("float32")
     model = build(make(spelling, 24, kind))
     model.compile(getattr(keras.optimizers, optimizer)(0.005), "mse")
@@ -56,6 +58,8 @@ def test_every_spelling_and_mode_trains_to_the_same_weights(kind, spelling, data
     """Each kind takes every spelling, and every mode with one of them."""
     start, results = functional(make("layer", 7, kind, **lively(7))).get_weights(), []
     modes = [{"jit_compile": False}, {"jit_compile": True}, {"run_eagerly": True}, {"steps_per_execution": 3}]
+    if keras.config.backend() == "torch":  # Its compiler is slow, and has one test in test_on_torch.py.
+        del modes[1]
     for spelt, mode in [*((other, modes[0]) for other in SPELLINGS), *((spelling, mode) for mode in modes[1:])]:
         model = functional(make(spelt, 7, kind))
         model.set_weights(start)
@@ -68,7 +72,7 @@ def test_every_spelling_and_mode_trains_to_the_same_weights(kind, spelling, data
 
 
 @every_spelling
-@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("jit", {"tensorflow": [False, True], "jax": [True], "torch": [False]}[keras.config.backend()])
 def test_lengths_and_batch_sizes_may_vary(spelling, jit, rng):
     layer = make(spelling, 5, return_sequences=True, **lively(5))
     model = keras.Sequential([keras.Input((None, 2)), layer])
@@ -122,8 +126,13 @@ def test_a_weights_file_carries_d(spelling, data, tmp_path):
 
 def test_a_fresh_process_resumes_as_if_never_stopped(data, tmp_path):
     options = {"return_sequences": True, "dropout": 0.2, "recurrent_dropout": 0.1, "negative_ones": 1}
-    layers = [make(spelling, 5, kind, **options) for spelling, kind in zip(SPELLINGS, KINDS, strict=True)]
-    layers += [keras.layers.Bidirectional(ko.OrRNN(1, activation="tanh", dropout=0.1)), keras.layers.Dense(1)]
+    # Without a seed, Keras leaves dropout on torch to a generator that no file holds.
+    seed = 1 if keras.config.backend() == "torch" else None
+    layers = [make(spelling, 5, kind, seed=seed, **options) for spelling, kind in zip(SPELLINGS, KINDS, strict=True)]
+    layers += [
+        keras.layers.Bidirectional(ko.OrRNN(1, activation="tanh", dropout=0.1, seed=seed)),
+        keras.layers.Dense(1),
+    ]
     model = keras.Sequential([keras.Input((None, 2)), *layers])
     model.compile("adam", "mse")
     model.fit(*data, shuffle=False, verbose=0)
@@ -139,6 +148,7 @@ print(json.dumps([w.tolist() for w in model.get_weights()]))
     assert_close([np.array(w) for w in json.loads(run_python(script, cwd=tmp_path))], model.get_weights(), 1e-6)
 
 
+@pytest.mark.once
 def test_the_core_import_is_light():
     # Keras itself loads Matplotlib where it is installed, so the test is that we do without them.
     heavy = ["librosa", "spektral", "skimage", "matplotlib", "numba", "ai_edge_litert"]
@@ -151,6 +161,7 @@ print(ko.OrRNN(3).units)
     assert run_python(script, *heavy) == "3\n"
 
 
+@pytest.mark.once
 def test_pickled_models_load_in_workers_that_have_not_imported_the_package(data):
     only_a_function = sequential(keras.layers.Dense(2, ko.fading_relu))
     models = [sequential(ko.OrRNNCell(4)), functional(ko.PdRNN(4)), keras.layers.Bidirectional(ko.ScoRNN(4))]
@@ -158,7 +169,9 @@ def test_pickled_models_load_in_workers_that_have_not_imported_the_package(data)
     expected = [model(data[0]) for model in models]
     for model in models:
         assert b"keras_ocrnn.pickling" in pickle.dumps(model)
-    found = joblib.Parallel(2)([joblib.delayed(lambda models, x: [np.array(m(x)) for m in models])(models, data[0])])
+    found = joblib.Parallel(2)(
+        [joblib.delayed(lambda models, x: [m.predict_on_batch(x) for m in models])(models, data[0])]
+    )
     assert_close(found[0], expected)
 
 

@@ -13,25 +13,22 @@ import tensorflow as tf
 from helpers import assert_close, gradients, run_python, stirred
 
 import keras_ocrnn as ko
+from keras_ocrnn.native import seam
 
 pytestmark = pytest.mark.tensorflow
 only_on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere there are no custom operations.")
-every_layer = pytest.mark.parametrize("kind", [ko.RotationStack, ko.RotationRNN])
+every_layer = pytest.mark.parametrize("kind", [ko.RotationStack, ko.RotationRNN, ko.OrRNN])
 
 
 @pytest.fixture(params=[pytest.param("custom operation", marks=only_on_linux), "callback"])
 def way_in(request, monkeypatch):
-    from keras_ocrnn.native import bridge
-
-    monkeypatch.setattr(bridge, "_HAS_CUSTOM_OPS", request.param == "custom operation")
+    monkeypatch.setattr(seam.backend(), "_HAS_CUSTOM_OPS", request.param == "custom operation")
     return request.param
 
 
 @pytest.fixture
 def allow_threads(monkeypatch):
-    from keras_ocrnn.native import threads
-
-    return lambda count: monkeypatch.setattr(threads, "allowed", lambda: count)
+    return lambda count: monkeypatch.setattr(seam.backend(), "threads", lambda: count)
 
 
 @pytest.fixture
@@ -111,18 +108,21 @@ def test_a_batch_of_no_sequences_has_no_gradient(kind, way_in):
 
 
 def test_fit_computes_the_gradient_for_the_input_only_if_it_needs_it(way_in, monkeypatch):
-    from keras_ocrnn.native import bridge
     from keras_ocrnn.rnn.rotation.stack_kernels import INPUT_BACKWARD
 
-    def spoiled(operation, x, *others, run=bridge.run):
-        return run(operation, x[:, 1:] if operation is INPUT_BACKWARD else x, *others)
+    run = seam.backend().run
+
+    def spoiled(operation, x, *others):
+        # The wrong length must stay hidden until the kernel runs.
+        shorter = tf.raw_ops.PlaceholderWithDefault(input=x[:, 1:], shape=[None, None, 3])
+        return run(operation, shorter if operation is INPUT_BACKWARD else x, *others)
 
     def fit(*front):
         model = keras.Sequential([keras.Input((5, 3)), *front, ko.RotationStack(4)])
         model.compile("adam", "mse")
         return model.fit(np.ones((2, 5, 3)), np.ones((2, 4)), verbose=0).history["loss"]
 
-    monkeypatch.setattr(bridge, "run", spoiled)
+    monkeypatch.setattr(seam.backend(), "run", spoiled)
     assert np.isfinite(fit())
     with pytest.raises(tf.errors.InvalidArgumentError, match="do not fit together"):
         fit(keras.layers.Dense(3))
@@ -177,7 +177,7 @@ def test_a_custom_operation_leaves_no_thread_or_memory_behind():
     script = """
 import os, re, time, tensorflow as tf, keras_ocrnn as ko
 from keras_ocrnn.native import threads
-threads.allowed = lambda: 3
+threads.available = lambda: 3
 stack, x = ko.RotationStack(16), tf.ones((8, 2500, 3))
 with ko.use_path("tuned"):
     step = tf.function(lambda: stack(x, training=True)).get_concrete_function()

@@ -102,7 +102,7 @@ def test_any_weights_give_an_orthogonal_matrix(kind, n, size, rank, path, rng):
     assert np.isfinite(array(gradients(Matrix(cell), lambda f, x: keras.ops.sum(f(x)), np.eye(n, dtype="f"))[2])).all()
 
 
-@pytest.mark.tensorflow
+@pytest.mark.once
 @given(st.sampled_from(KINDS), st.integers(1, 70), st.sampled_from([0.02, 0.2, 1]), st.booleans(), st.integers(0, 999))
 def test_sparse_and_degenerate_matrices(kind, n, density, whole_numbers, seed):
     rng = np.random.default_rng(seed)
@@ -125,6 +125,7 @@ def test_nan_weights_give_nan_and_not_a_matrix(path):
     ids=["sgd", "adamw"],
 )
 @pytest.mark.parametrize("memory", MEMORIES)
+@pytest.mark.once
 def test_orthogonal_after_every_step_at_learning_rate_one(kind, memory, optimizer, path, rng):
     cell = CELLS[kind](256, memory=memory)
     model = keras.Sequential([keras.Input((5, 3)), cell, keras.layers.Dense(4)])

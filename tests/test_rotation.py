@@ -70,7 +70,7 @@ def test_gradients_match_finite_differences(sequences, path, x, mask, rng):
 
     def keras_loss(f, x, h):
         outputs, state = f(x, initial_state=h, mask=mask)
-        return (ops.sum(outputs * weights) if sequences else 0) + ops.sum(state**2)
+        return (ops.sum(ops.multiply(outputs, weights)) if sequences else 0) + ops.sum(state**2)
 
     point = [np.asarray(array(value)) for value in (x, initial, *layer.trainable_weights)]
     for i, found in enumerate(gradients(layer, keras_loss, x, initial)):
@@ -152,7 +152,7 @@ def test_stateful_continues_and_resets(spelling, path, x):
     layer = make(spelling, 6, "rotation", stateful=True, return_sequences=True)
     model = stirred(keras.Sequential([keras.Input(batch_shape=(4, None, 3)), layer]))
     for call in model, lambda part: model.predict(part, batch_size=4, verbose=0):
-        assert_close(np.concatenate([call(x[:, :3]), call(x[:, 3:])], 1), reference(cell_of(layer), x)[0])
+        assert_close(ops.concatenate([call(x[:, :3]), call(x[:, 3:])], 1), reference(cell_of(layer), x)[0])
         layer.reset_state()
 
 

@@ -90,7 +90,9 @@ def test_gradients_match_finite_differences(sequences, training, path, x, mask, 
     point = [array(value) for value in (x, stack.kernel, stack.shifts)]
     expected = [finite_differences(lambda v, i=i: loss(*point[:i], v, *point[i + 1 :]), point[i]) for i in range(3)]
     assert_close(
-        gradients(stack, lambda f, x: ops.sum(f(x, mask=mask, training=training) * weights), x), expected, 2e-4
+        gradients(stack, lambda f, x: ops.sum(ops.multiply(f(x, mask=mask, training=training), weights)), x),
+        expected,
+        2e-4,
     )
 
 

@@ -70,8 +70,7 @@ def test_phases_are_the_planted_ones_at_either_polarity():
     assert_close(found, np.tile(np.c_[np.cos(angles), np.sin(angles)].ravel(), (2, 1)), 0.01)
 
 
-@pytest.mark.tensorflow
-@pytest.mark.parametrize("samples", [1, 100, 30_001])
+@pytest.mark.parametrize("samples", [100] if keras.config.backend() == "jax" else [1, 100, 30_001])
 def test_both_paths_give_the_same_frames_masks_and_gradients(samples, rng):
     x = (rng.normal(size=(8, samples)) * (np.arange(samples) < np.linspace(0, samples, 8)[:, None])).astype("float32")
     layer, found = ko.MFCC(8000, 10, 64, 24, 20), []

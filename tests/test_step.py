@@ -53,14 +53,10 @@ def test_a_subclass_gets_the_gradient_of_its_own_step(overridden, path, x):
         assert np.sum(array(gradient) * direction) == pytest.approx((losses[0] - losses[1]) / 2e-4, 0.02)
 
 
-@pytest.mark.tensorflow
 @every_subclass
-def test_the_kernels_serve_a_subclass_that_changes_only_the_weights(overridden, x):
-    from keras_ocrnn.rnn import tuned, weight_sources
-
-    cell = subclassed_layer(overridden, "bare")
-    cell.build(x.shape)
-    assert tuned.supports(cell, weight_sources.weight_source(cell)) == (overridden not in ("activate", "step"))
+def test_the_kernels_serve_a_subclass_that_changes_only_the_weights(overridden, x, kernels_used):
+    subclassed_layer(overridden, "bare")(x)
+    assert ("RecurrenceForward" in kernels_used) == (overridden not in ("activate", "step"))
 
 
 def test_a_method_replaced_on_one_cell_counts_too(x):

@@ -8,6 +8,7 @@ from ai_edge_litert.interpreter import Interpreter
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
+from keras_ocrnn.applications import scoped
 from keras_ocrnn.export.report import Report
 from keras_ocrnn.export.tflite import to_tflite
 from keras_ocrnn.files import PathLike
@@ -30,8 +31,8 @@ def run(path: PathLike, epochs: int, callbacks: list[keras.callbacks.Callback]) 
     sequences = (pixels[..., None] / 16).astype("float32")
     x, x_test, y, y_test = train_test_split(sequences, labels, test_size=0.2, stratify=labels, random_state=0)
 
-    keras.utils.set_random_seed(0)
-    model = keras.Sequential([keras.Input((None, 1)), OrRNNCell(96), keras.layers.Dense(10)])
+    with scoped.seeded(0):
+        model = keras.Sequential([keras.Input((None, 1)), OrRNNCell(96), keras.layers.Dense(10)])
     rate = keras.optimizers.schedules.CosineDecay(0.005, epochs * len(x) / 32)
     model.compile(keras.optimizers.Adam(rate), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     model.fit(x, y, batch_size=32, epochs=epochs, verbose=0, callbacks=callbacks)

@@ -25,7 +25,7 @@ def as_matrix(source: Any) -> np.ndarray:
                 "Choose among `ko.find_cells(model)`."
             )
         source = cells[0].recurrent_matrix()
-    matrix = np.asarray(source)
+    matrix = keras.ops.convert_to_numpy(source) if keras.ops.is_tensor(source) else np.asarray(source)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size or matrix.dtype.kind not in "iuf":
         raise ValueError(f"Expected a real square matrix. Received: shape={matrix.shape}, dtype={matrix.dtype}")
     if not np.isfinite(matrix).all():

@@ -107,7 +107,7 @@ class HOPE(keras.Model):
         residual = x - ops.matmul(z, ops.transpose(self.projection))
         inside = ops.logsumexp(self.mixture(self.mixture.onto_support(z / self.length)), -1)
         if self.kind == "gaussian":
-            inside -= self.projection_dim * ops.log(self.length)
+            inside = inside - self.projection_dim * ops.log(self.length)
         return inside, ops.sum(residual * residual, -1)
 
     def _noise_term(self, squares: Any, variance: Any) -> Any:
@@ -138,8 +138,8 @@ class HOPE(keras.Model):
         x = ops.cast(x, self.compute_dtype)
         weights = ops.cast(ops.any(ops.not_equal(x, 0), -1) | (self.kind == "gaussian"), x.dtype)
         if sample_weight is not None:
-            weights *= ops.cast(sample_weight, x.dtype)
-        weights /= ops.sum(weights) + 1e-12
+            weights = weights * ops.cast(sample_weight, x.dtype)
+        weights = weights / (ops.sum(weights) + 1e-12)
         inside, squares = self._split(x)
         variance = self.noise_variance
         if training:  # Algorithm 1 takes σ² from each batch. What is kept is an average over the last ones.

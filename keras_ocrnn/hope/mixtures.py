@@ -14,7 +14,7 @@ MAX_CONCENTRATION = 1e5  # Repeated points would drive a component's likelihood 
 
 def unit(x: Any) -> Any:
     """`x` at length 1 along its last axis. Zero stays zero, with a finite gradient."""
-    return x * ops.rsqrt(ops.sum(x * x, -1, keepdims=True) + 1e-24)
+    return ops.multiply(x, ops.rsqrt(ops.sum(ops.square(x), -1, keepdims=True) + 1e-24))
 
 
 def concentration_for(resultant: Any, dimension: int) -> Any:

@@ -5,7 +5,9 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
-from keras_ocrnn.native.tensor import Tensor
+import numpy as np
+
+from keras_ocrnn.native.tensor import Shape, Tensor
 
 if TYPE_CHECKING:
     from keras_ocrnn.native.operation import Operation
@@ -22,6 +24,14 @@ class Runner(Protocol):
 
     def threads(self) -> int:
         """How many cores a CPU kernel may use."""
+
+    def launch(
+        self, kernel: Tensor, programs: int, inputs: Sequence[Tensor | None], shapes: Sequence[Shape], **numbers: float
+    ) -> list[Tensor]:
+        """Runs a Triton kernel, which takes the inputs, a new float32 array of each shape, and then the numbers."""
+
+    def constant(self, array: np.ndarray, neighbour: Tensor) -> Tensor:
+        """A small array as a tensor on its neighbour's device."""
 
 
 class Pass(NamedTuple):
@@ -68,12 +78,22 @@ class Function[Given: NamedTuple](abc.ABC):
         """The gradients by field, or `None` to leave them to `portable`."""
         return None
 
+    def on_gpu(self) -> Function[Given] | None:
+        """The same function with Triton kernels, if it has them."""
+        return None
+
 
 class Backend(Runner, Protocol):
     """A module of `native.backends`."""
 
     def device_for(self, tensors: Tensors) -> str | None:
         """`"cpu"` or `"cuda"` if a kernel on these tensors is sure to run there in this process, and is not refused."""
+
+    def has_triton(self) -> bool:
+        """Whether `launch` works on this machine's GPU."""
+
+    def on_host(self, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
+        """Calls a function of CPU kernels on copies of a GPU's float32 tensors, and copies its results back."""
 
     def differentiable(self, call: Call, tensors: Tensors) -> Tensors:
         """The outputs of the call's kernels, as one step for the backend's automatic differentiation."""
@@ -132,6 +152,23 @@ class Call:
         wanted = [self.fields[place] for place in places]
         found = self.function.backward(self.backend, Trace(self._given(tensors), saved, upstream, wanted))
         return self.portable_backward(tensors, upstream, places) if found is None else [found[name] for name in wanted]
+
+
+class HostCall(Call):
+    """A call whose CPU kernels serve a GPU. To copy less, the backward one runs the forward one again."""
+
+    def forward(self, tensors: Tensors, keep: bool) -> Pass:
+        return Pass(self.backend.on_host(lambda copies: self._plain.forward(copies, keep=False).outputs, tensors))
+
+    def backward(self, tensors: Tensors, saved: Tensors | None, upstream: Tensors, places: Sequence[int]) -> Tensors:
+        count = len(tensors)
+        return self.backend.on_host(
+            lambda copies: self._plain.backward(copies[:count], None, copies[count:], places), [*tensors, *upstream]
+        )
+
+    @property
+    def _plain(self) -> Call:
+        return Call(self.backend, self.function, "cpu", self.record, self.fields)
 
 
 def replaced[Item](items: Sequence[Item], places: Sequence[int], values: Sequence[Item]) -> list[Item]:

@@ -224,7 +224,8 @@ class Operation:
         self, *given: object, team: Callable[[np.ndarray, int, object], None] = stages.run
     ) -> list[np.ndarray]:
         """Runs it from Python, on arrays, numbers and `None`. `team` finds the threads, as `stages.run` does."""
-        arrays, outline = [], []
+        arrays: list[np.ndarray] = []
+        outline: list[object] = []
         for value, axes in zip(given, self.given, strict=True):
             if axes.sizes and value is not None:
                 arrays.append(np.asarray(value, axes.dtype, "C"))

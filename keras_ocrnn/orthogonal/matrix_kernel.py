@@ -163,7 +163,7 @@ def _find_base(p: _Problem, space: _Space) -> None:
 
 
 @routine
-def _fill_skew(p: _Problem, n: int, matrix: np.ndarray) -> float:
+def _fill_skew(p: _Problem, n: int, matrix: np.ndarray) -> np.float32:
     """Fills in the part of Ω that `schur` reads, over its largest entry. Returns that entry, or NaN."""
     matrix[:] = 0
     largest, check, position, step = np.float32(1e-30), np.float32(0), 0, len(p.scale) > 1

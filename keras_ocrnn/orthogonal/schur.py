@@ -201,7 +201,7 @@ def reflect_panel(work: Work, column: int) -> None:
 
 @routine
 def turn_panel(work: Work, column: int) -> None:
-    """Applies the recorded rotations to `WIDE` columns. The two rows that a sweep has yet to finish stay in registers."""
+    """Applies the recorded rotations to `WIDE` columns. The two rows that a sweep is working on stay in registers."""
     vectors, start = work.vectors, 0
     for low, high in work.sweeps[: work.progress[_RECORDED_SWEEPS]]:
         upper, middle = load_wide(at(vectors, low, column)), load_wide(at(vectors, low + 1, column))

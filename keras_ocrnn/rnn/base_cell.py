@@ -9,6 +9,7 @@ from keras import constraints, initializers, ops, regularizers
 # Keras has no public way to tell a run for shapes from a real one; tests/test_stored.py guards this one.
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
+from keras_ocrnn.native.automatic_xla import TakesAnyLength
 from keras_ocrnn.native.seam import exact_matmul
 from keras_ocrnn.native.tensor import Shape, Tensor
 from keras_ocrnn.orthogonal import orthogonality_error
@@ -26,7 +27,7 @@ COMMON_ARGUMENTS = (
 _PLAIN_ARGUMENTS = ("units", "use_bias", "dropout", "recurrent_dropout", "seed", "memory")
 
 
-class BaseCell(CarriesState, keras_loop.SequenceDropout):
+class BaseCell(TakesAnyLength, CarriesState, keras_loop.SequenceDropout):
     """A cell that turns its state by an orthogonal matrix W. `OrthogonalCell` describes the arguments.
 
     A subclass sets `memory` and `bias_constraint`, and has the methods that raise `NotImplementedError` here.

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import keras
 
+from keras_ocrnn.native.automatic_xla import TakesAnyLength
 from keras_ocrnn.native.tensor import Shape, Tensor
 from keras_ocrnn.rnn import sequences as runner
 from keras_ocrnn.rnn.base_cell import BaseCell
@@ -13,7 +14,7 @@ from keras_ocrnn.rnn.stateful import CarriesState
 _LAYER_ARGUMENTS = ("return_sequences", "return_state", "go_backwards", "stateful", "unroll", "activity_regularizer")
 
 
-class BaseRNN(CarriesState, keras.layers.RNN):
+class BaseRNN(TakesAnyLength, CarriesState, keras.layers.RNN):
     """Makes a cell and runs it over whole sequences.
 
     Args:
@@ -40,6 +41,7 @@ class BaseRNN(CarriesState, keras.layers.RNN):
             trainable=kwargs.get("trainable", True),
             name="cell",
         )
+        cell.has_a_say = False
         super().__init__(cell, **{name: given[name] for name in _LAYER_ARGUMENTS}, **kwargs)
         self.input_spec = [keras.InputSpec(ndim=3)]
         self.supports_masking = True

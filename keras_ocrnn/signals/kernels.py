@@ -86,8 +86,8 @@ def _length(clip: np.ndarray) -> int:
 
 
 class _Level(NamedTuple):
-    mean: float
-    scale: float
+    mean: np.float32
+    scale: np.float32
 
 
 @routine

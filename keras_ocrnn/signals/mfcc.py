@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_ocrnn.native import seam
+from keras_ocrnn.native.automatic_xla import TakesAnyLength
 from keras_ocrnn.native.function import Function, Pass, Runner, Tensors
 from keras_ocrnn.native.tensor import Tensor
 
@@ -68,7 +69,7 @@ class _WholeHops(Function[_Clips]):
 
 
 @keras.saving.register_keras_serializable(package="keras_ocrnn")
-class MFCC(keras.Layer):
+class MFCC(TakesAnyLength):
     """From waveforms (batch, samples) to (batch, 1 + samples // hop, coefficients).
 
     It equals `librosa.feature.mfcc` with `window="hamming"` and `htk=True`, on each clip by itself.

@@ -2,6 +2,10 @@
 
 import io
 import json
+import random
+import re
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from keras_ocrnn.applications import batch, needing, splits, tables
+import keras_ocrnn as ko
+from keras_ocrnn.applications import batch, needing, scoped, splits, tables
 from keras_ocrnn.applications.evaluation import Evaluation
 from keras_ocrnn.applications.voice import Classifier
 
@@ -81,3 +86,23 @@ def test_other_folders_are_refused(content, message, tmp_path):
     (tmp_path / "settings.json").write_text(content)
     with pytest.raises(ValueError, match=message):
         Classifier.load(tmp_path)
+
+
+def test_a_block_s_seed_and_filters_end_with_it():
+    state, filters = random.getstate(), warnings.filters[:]
+    kernels = []
+    for _ in range(2):
+        with scoped.seeded(3), scoped.ignoring(UserWarning):
+            layer = ko.OrRNN(8)
+            layer.build((None, None, 2))
+            warnings.warn("Unseen", stacklevel=1)
+        kernels.append(layer.get_weights())
+    np.testing.assert_equal(*kernels)
+    assert (random.getstate(), warnings.filters) == (state, filters)
+
+
+def test_nothing_else_changes_a_global_generator_or_filter():
+    root = Path(ko.__file__).parents[1]
+    lasting = re.compile(r"set_random_seed\(|set_seed\(|random\.seed\(|filterwarnings\(|simplefilter\(")
+    files = [path for package in ("keras_ocrnn", "spektral_ext") for path in (root / package).rglob("*.py")]
+    assert [path.name for path in files if lasting.search(path.read_text(encoding="utf-8"))] == ["scoped.py"]

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ocrnn.applications import batch, splits
+from keras_ocrnn.applications import batch, scoped, splits
 from keras_ocrnn.applications.cracks import images
 from keras_ocrnn.applications.cracks.images import NODES, TILE
 from keras_ocrnn.applications.cracks.model import TileScorer, as_model
@@ -219,9 +219,10 @@ def train(
             f"Training needs at least 2 photographs, and {MIN_TILES} tiles of {TILE} x {TILE} pixels. "
             f"Found {len(files)} and {counts.sum()}."
         )
-    keras.utils.set_random_seed(seed)
     learned = [files[i] for i in np.random.default_rng(seed).permutation(np.flatnonzero(~held))]
-    scorer, others = _fit_scorer(*_training_graphs(learned, seed, verbose), steps, seed, verbose)
+    graphs = _training_graphs(learned, seed, verbose)
+    with scoped.seeded(seed):
+        scorer, others = _fit_scorer(*graphs, steps, seed, verbose)
     detector = Detector(as_model(scorer), 1.0, 0.0, false_alarm_rate)
     scored = itertools.groupby(detector._scored(_tiles(list(itertools.compress(files, held)))), lambda tile: tile[0])
     scored = batch.progress(scored, "calibrating", verbose, int(held.sum()))

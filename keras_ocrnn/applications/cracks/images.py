@@ -1,7 +1,6 @@
 """From a photograph to the graphs of its tiles, and from node scores back to a picture."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from keras_ocrnn.applications import scoped
 from keras_ocrnn.files import PathLike
 from spektral_ext import SuperpixelGraph, superpixel_graph
 
@@ -31,11 +31,12 @@ def read_image(path: PathLike) -> np.ndarray:
 
     What is transparent takes the mean colour of the rest, since it shows nothing of the surface.
     """
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `check_size` has the limit.
     try:
         if Path(path).stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-        with Image.open(path, formats=("JPEG", "PNG", "TIFF", "BMP", "WEBP")) as file:
+        with scoped.ignoring(category=Image.DecompressionBombWarning):  # `check_size` has the limit.
+            opened = Image.open(path, formats=("JPEG", "PNG", "TIFF", "BMP", "WEBP"))
+        with opened as file:
             check_size(file.height, file.width)
             ImageOps.exif_transpose(file, in_place=True)
             if file.mode[0] in "IF":

@@ -2,12 +2,13 @@
 
 import contextlib
 import datetime
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import edfio
+
+from keras_ocrnn.applications import scoped
 
 SUFFIXES = (".edf", ".bdf", ".rec")
 DAY = 86_400
@@ -50,8 +51,7 @@ class EdfFile:
     def reading(self) -> Iterator[None]:
         """Names the file in whatever a damaged one makes edfio raise."""
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module="edfio")  # Such as that a block has too few records.
+            with scoped.ignoring(module="edfio"):  # Such as that a block has too few records.
                 yield
         except (ValueError, ArithmeticError, LookupError, UnboundLocalError) as error:
             raise ValueError(f"{self.path} cannot be read as EDF or BDF: {error}") from error

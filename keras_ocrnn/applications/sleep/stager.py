@@ -10,7 +10,7 @@ import numpy as np
 import scipy.stats
 import tensorflow as tf
 
-from keras_ocrnn.applications import batch, splits
+from keras_ocrnn.applications import batch, scoped, splits
 from keras_ocrnn.applications.evaluation import Evaluation
 from keras_ocrnn.applications.sleep.hypnograms import STAGES
 from keras_ocrnn.applications.sleep.model import build_model
@@ -142,10 +142,10 @@ def train(
     """
     if not any((night.targets >= 0).any() for night in nights) or (steps is not None and steps < 1):
         raise ValueError("Training needs at least one labelled night and one step.")
-    keras.utils.set_random_seed(seed)
     scaling = None if nights[0].x.shape[1] == SAMPLES else _scaling_for(nights)
     channels = {night.channel for night in nights}
-    model = build_model(cell, size, causal, 2 * nights[0].x.shape[1] if scaling else None)
+    with scoped.seeded(seed):
+        model = build_model(cell, size, causal, 2 * nights[0].x.shape[1] if scaling else None)
     stager = Stager(model, causal, channels.pop() if len(channels) == 1 else None, scaling)
     usual = 1200 if scaling else int(np.clip(30 * sum(len(night.x) for night in nights) / 256, 300, 20_000))
     stager.fit(nights, steps or usual, seed, verbose)

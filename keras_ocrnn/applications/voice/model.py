@@ -1,6 +1,5 @@
 """The network, and its training on frames of features."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import soxr
 import tensorflow as tf
 from keras import layers
 
-from keras_ocrnn.applications import batch
+from keras_ocrnn.applications import batch, scoped
 from keras_ocrnn.applications.recurrent import recurrent_layer
 from keras_ocrnn.signals.voice import VoiceFeatures
 
@@ -61,8 +60,10 @@ def _head(cell: str, mean: np.ndarray, variance: np.ndarray, classes: int) -> ke
     x = layers.Normalization(mean=mean.tolist(), variance=variance.tolist())(layers.Masking()(frames))
 
     h = layers.Dropout(_DROPOUT)(layers.Dense(48, "relu")(layers.GaussianNoise(_FRAME_NOISE)(x)))
-    mask = keras.ops.any(keras.ops.not_equal(frames, 0), -1)  # Keras's LSTM does not pass its own on.
-    h = layers.GlobalAveragePooling1D()(recurrent_layer(cell, 56, 16)(h, mask=mask), mask=mask)
+    # Keras's LSTM obeys a mask but says that it does not, and so warns and does not pass it on.
+    mask, recurrence = keras.ops.any(keras.ops.not_equal(frames, 0), -1), recurrent_layer(cell, 56, 16)
+    recurrence.supports_masking = True
+    h = layers.GlobalAveragePooling1D()(recurrence(h, mask=mask), mask=mask)
 
     first, second = (layers.GlobalAveragePooling1D()(power) for power in (x, layers.Multiply()([x, x])))
     spread = keras.ops.log(keras.ops.relu(second - first * first) + 0.01)
@@ -77,15 +78,14 @@ def fit_head(
     frames: Sequence[list[np.ndarray]], labels: np.ndarray, cell: str, steps: int | None, seed: int, verbose: bool
 ) -> keras.Model:
     """A model from padded frames to probabilities. Each class is drawn as often as the others."""
-    keras.utils.set_random_seed(seed)
     rng, counts = np.random.default_rng(seed), np.bincount(labels)
     if steps is not None and steps < 1:
         raise ValueError(f"Training needs at least one step. Received: {steps=}")
     steps = steps or int(np.clip(40 * len(labels) * np.log2(len(counts)) / _BATCH, 200, 20_000))
     every = np.concatenate([versions[0] for versions in frames])
     deviation = every.std(0) + 1e-3
-    warnings.filterwarnings("ignore", "Layer 'lstm.*does not support masking")  # It uses the mask, and then drops it.
-    whole = _head(cell, every.mean(0), deviation**2, len(counts))
+    with scoped.seeded(seed):
+        whole = _head(cell, every.mean(0), deviation**2, len(counts))
     model = keras.Model(whole.input, whole.outputs[1:])
     rate = keras.optimizers.schedules.CosineDecay(5e-3, steps)
     loss = keras.losses.CategoricalCrossentropy(label_smoothing=0.1)

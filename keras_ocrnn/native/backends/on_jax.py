@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -16,7 +17,7 @@ from keras_ocrnn.native import choice
 from keras_ocrnn.native import threads as cores
 from keras_ocrnn.native.backends.jax_primitive import Ways
 from keras_ocrnn.native.function import Call, PullBack, Tensors, replaced
-from keras_ocrnn.native.tensor import Tensor
+from keras_ocrnn.native.tensor import Shape, Tensor
 
 if TYPE_CHECKING:
     from keras_ocrnn.native.operation import Operation
@@ -39,7 +40,8 @@ def device_for(tensors: Tensors) -> str | None:
         device = jax.config.jax_default_device or jax.devices()[0]
     else:
         device = next(iter(jnp.asarray(tensors[0]).devices()))
-    return "cpu" if getattr(device, "platform", device) == "cpu" else None
+    device = jax.devices(device)[0] if isinstance(device, str) else device
+    return "cpu" if device.platform == "cpu" else "cuda" if device.device_kind.startswith(("NVIDIA", "Tesla")) else None
 
 
 @functools.cache
@@ -62,13 +64,41 @@ def _call_back(operation: Operation, given: Sequence[object], results: Sequence[
 
 def run(operation: Operation, *given: object) -> list[Tensor]:
     if not any(map(_is_traced, given)):  # XLA would compile the call for each new shape.
-        return jax.device_put(operation(*given), may_alias=True)
+        results = operation(*given)
+        return jax.device_put(results, may_alias=True) if any(isinstance(v, jax.Array) for v in given) else results
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in operation.result_shapes(given)]
     if not _HAS_HANDLERS:
         return list(_call_back(operation, given, results))
     from keras_ocrnn.native.backends import xla_handler
 
     return jax.ffi.ffi_call(_target(operation), results)(*xla_handler.operands(operation, given))
+
+
+@functools.cache
+def has_triton() -> bool:
+    return bool(importlib.util.find_spec("jax_triton")) and float(jax.devices("cuda")[0].compute_capability) >= 8
+
+
+def launch(
+    kernel: Tensor, programs: int, inputs: Sequence[Tensor | None], shapes: Sequence[Shape], **numbers: float
+) -> list[Tensor]:
+    import jax_triton
+
+    results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    return jax_triton.triton_call(*inputs, kernel=kernel, out_type=results, grid=programs, **numbers)
+
+
+def constant(array: np.ndarray, neighbour: Tensor) -> Tensor:
+    return jnp.asarray(array)
+
+
+def on_host(function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
+    def call(*copies: Tensor) -> Tensors:
+        return function([np.asarray(copy) for copy in copies])
+
+    if not any(map(_is_traced, tensors)):
+        return jax.device_put(call(*tensors))
+    return jax.pure_callback(call, jax.eval_shape(function, _kinds(tensors)), *tensors)
 
 
 def pull_back(function: Callable[[Tensors], Tensors], tensors: Tensors, upstream: Tensors) -> Tensors:

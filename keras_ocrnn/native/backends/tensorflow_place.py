@@ -29,6 +29,12 @@ def on_cpu() -> bool:
     return not under_xla() and tf.DeviceSpec.from_string(tf.zeros(()).device).device_type == "CPU"
 
 
+def xla_was_asked_for() -> bool:
+    """Whether Keras is checking a value for `jit_compile`, and not choosing one."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code is keras.Model.jit_compile.fset.__code__ for frame in frames)
+
+
 def _in_a_step() -> bool:
     """Whether this thread is inside a model's step, and no `tf.function` inside that step."""
     for frame, _ in traceback.walk_stack(None):

@@ -9,6 +9,7 @@ import numpy as np
 from keras import initializers, ops, regularizers
 
 from keras_ocrnn.native import seam
+from keras_ocrnn.native.automatic_xla import TakesAnyLength
 from keras_ocrnn.native.tensor import Shape, Tensor
 from keras_ocrnn.orthogonal.parametrization import read
 from keras_ocrnn.rnn import arguments, stored
@@ -23,7 +24,7 @@ _KERNEL_SIZE = 0.08
 
 
 @keras.saving.register_keras_serializable(package="keras_ocrnn")
-class RotationStack(keras.layers.Layer):
+class RotationStack(TakesAnyLength):
     """A small, fast network for sequences: blocks of `RotationRNN`, batch normalisation and ReLU.
 
     The input is standardised by its running statistics, so it may come in any units. The network is
