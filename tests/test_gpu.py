@@ -48,7 +48,7 @@ def exact_products():
 
 
 def check_paths_agree(layer, x, tolerance, **call):
-    layer.build(x.shape)
+    layer(x)
     weights, seeds = stirred(layer, 0.03).get_weights(), getattr(layer, "cell", layer).seed_generator
 
     def results():

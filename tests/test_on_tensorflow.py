@@ -69,13 +69,10 @@ def test_your_own_function_stays_portable_inside_fit(x, kernels_used):
     assert not kernels_used
 
 
-def test_a_gpu_gets_the_portable_path_but_a_block_on_the_cpu_does_not(x, kernels_used, visible_gpu):
+def test_a_gpu_gets_the_portable_path(x, kernels_used, visible_gpu):
     model = small_model("layer")
     assert np.isfinite(model.train_on_batch(x, TARGETS))
     assert not kernels_used
-    with tf.device("CPU"):
-        model.predict_on_batch(x)
-    assert "RecurrenceForward" in kernels_used
 
 
 @pytest.mark.parametrize("length", [None, 12])
@@ -116,6 +113,24 @@ def test_an_export_on_a_machine_with_a_gpu_has_no_float64(x, visible_gpu, tmp_pa
     ko.export.to_tflite(small_model("layer"), tmp_path / "model.tflite", streaming=True)
     tensors = Interpreter(str(tmp_path / "model.tflite")).get_tensor_details()
     assert np.float64 not in {tensor["dtype"] for tensor in tensors}
+
+
+@pytest.mark.parametrize("layer", [lambda: ko.OrRNN(4, "tanh", unroll=True), lambda: ko.RotationRNN(4)])
+def test_inside_a_function_forward_mode_is_the_transpose_of_the_graph_s_gradient(layer, rng):
+    """TensorFlow has no forward mode through a loop in a graph, so the loop is unrolled."""
+    layer, (x, direction) = layer(), tf.constant(rng.normal(size=(2, 2, 3, 3)), "float32")
+    layer.build(x.shape)
+
+    @tf.function
+    def both(x):
+        with tf.autodiff.ForwardAccumulator(x, direction) as accumulator:
+            forwards = tf.reduce_sum(layer(x))
+        return accumulator.jvp(forwards), tf.reduce_sum(tf.gradients(layer(x), x)[0] * direction)
+
+    with ko.use_path("tuned"):
+        found, expected = both(x)
+    assert abs(expected) > 1e-3
+    assert_close(found, expected)
 
 
 def test_a_shape_unknown_when_traced_is_still_checked(x):

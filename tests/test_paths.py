@@ -155,14 +155,15 @@ def test_a_deleted_model_is_freed(kind, path, x):
 @pytest.mark.skipif(BACKEND == "tensorflow", reason="Keras itself needs it there.")
 def test_the_layers_train_without_the_other_frameworks():
     script = """
-import sys
-sys.modules.update(dict.fromkeys(sys.argv[1:]))
+import importlib.machinery, sys
+finder, find = importlib.machinery.PathFinder, importlib.machinery.PathFinder.find_spec
+finder.find_spec = lambda name, *args: None if name in sys.argv[1:] else find(name, *args)
 import keras, keras_ocrnn as ko, numpy as np
 layers = [ko.MFCC(8000, 4, 16, 8), ko.RotationStack(4, return_sequences=True), ko.OrRNN(4), ko.HOPEDense(2, 2)]
 model = keras.Sequential([keras.Input((None,)), *layers])
 model.compile("adam", "mse")
 losses = model.fit(np.sin(np.arange(400.0)).reshape(4, 100), np.ones((4, 2)), epochs=30, verbose=0).history["loss"]
-print(losses[-1] < losses[0])
+print(losses[-1] < losses[0], *set(sys.argv[1:]) & set(sys.modules))
 """
     assert run_python(script, *{"tensorflow", "jax", "torch"} - {BACKEND}) == "True\n"
 

@@ -13,6 +13,7 @@ from keras_ocrnn.native.compiling import c_function, job, routine
 from keras_ocrnn.native.frames import ADDRESS, COLUMNS, MAX_RANK, RANK, SHAPE, Axes, address_of, unpack, vector_at
 from keras_ocrnn.native.recycling import recycled
 from keras_ocrnn.native.simd import CACHE_LINE
+from keras_ocrnn.native.tensor import Tensor
 
 # The columns of `Plan.arrays`. From `_AXES` on, each is the place of a size among `Sizes`, or minus 1 minus a number.
 _RANK, _ITEM_SIZE, _OPTIONAL, _ZEROED, _AXES = range(5)
@@ -123,7 +124,7 @@ class _Layout(NamedTuple):
     array_rows: np.ndarray  # The frame's rows for the given arrays that are present, and then for the results.
     result_shapes: list[list[int]]
     scratch_bytes: int
-    workers: int
+    sizes: list[int]
 
 
 class Operation:
@@ -181,62 +182,71 @@ class Operation:
         raise ValueError(f"{self.name} was given arrays whose shapes do not fit together: {shapes}")
 
     def _lay_out(self, outline: tuple[_Outline, ...]) -> _Layout:
+        """The layout's `scratch_bytes` may be `MISFIT`."""
         count = len(self.given)
-        values = [
-            np.broadcast_to(np.zeros((), axes.dtype), item) if isinstance(item, tuple) else item
-            for item, axes in zip(outline, self.given, strict=True)
-        ]
-        arrays = [np.asarray(value, axes.dtype) for value, axes in zip(self.filled(values), self.given, strict=True)]
         frame = np.zeros((count + len(self.results) + len(self._scratch), COLUMNS), np.int64)
-        frame[:count], sizes = frames.describe(arrays), np.zeros(len(self._sizing.names), np.int64)
+        numbers, sizes = [], np.zeros(len(self._sizing.names), np.int64)
+        for row, item, axes in zip(frame, outline, self.given, strict=False):
+            if isinstance(item, tuple):
+                row[RANK], row[SHAPE:][: len(item)] = len(item), item[:MAX_RANK]
+            elif item is None:
+                row[RANK] = axes.rank
+            else:
+                numbers.append(np.array(item, axes.dtype))
+                row[ADDRESS] = numbers[-1].ctypes.data
         scratch_bytes = fit(self.plan, frame, sizes)
-        if scratch_bytes == MISFIT:
-            self.refuse(frame)
         present = [row for row, item in enumerate(outline) if isinstance(item, tuple)]
         result_rows = range(count, count + len(self.results))
         shapes = [frames.shape_in(frame[row]) for row in result_rows]
-        return _Layout(frame, arrays, np.array([*present, *result_rows]), shapes, scratch_bytes, int(sizes[0]))
+        return _Layout(frame, numbers, np.array([*present, *result_rows]), shapes, scratch_bytes, sizes.tolist())
 
-    def result_shapes(self, given: Sequence[object]) -> list[list[int | Unknown]]:
+    def _checked_layout(self, outline: Sequence[_Outline]) -> _Layout:
+        layout = self._layout(tuple(outline))
+        if layout.scratch_bytes == MISFIT:
+            self.refuse(layout.frame)
+        return layout
+
+    def result_shapes(self, given: Sequence[Tensor]) -> list[list[int | Unknown]]:
         """For a graph. Of a tensor it reads only the `shape`, which may have `None` in it."""
-        known: dict[str, int] = {}
-        unknown: dict[str, Unknown] = {}
-        for array, (value, axes) in enumerate(zip(given, self.given, strict=True)):
-            for axis, (name, size) in enumerate(zip(axes.sizes.split(), getattr(value, "shape", ()), strict=False)):
-                if size is None:
-                    unknown.setdefault(name, Unknown(array, axis))
-                else:
-                    known.setdefault(name, size)
-        stand_ins = {name: _STAND_IN + place for place, name in enumerate(unknown)} | known
-        outline = tuple(
-            tuple(
-                stand_ins[name] if size is None else size
-                for name, size in zip(axes.sizes.split(), value.shape, strict=True)
-            )
-            if hasattr(value, "shape")
-            else value
-            for value, axes in zip(given, self.given, strict=True)
-        )
-        meanings = {stand_ins[name]: size for name, size in unknown.items() if name not in known}
-        return [[meanings.get(size, size) for size in shape] for shape in self._layout(outline).result_shapes]
+        shapes = {array: list(value.shape) for array, value in enumerate(given) if hasattr(value, "shape")}
+        unknowns = [Unknown(array, axis) for array in shapes for axis, size in enumerate(shapes[array]) if size is None]
+
+        def outline(sizes: Sequence[int]) -> tuple[_Outline, ...]:
+            for (array, axis), size in zip(unknowns, sizes, strict=True):
+                shapes[array][axis] = size
+            return tuple(tuple(shapes[array]) if array in shapes else value for array, value in enumerate(given))
+
+        # The kernel's own sizing tells which of the unknown sizes the others must equal.
+        stand_ins = {_STAND_IN + number: unknown for number, unknown in enumerate(unknowns)}
+        names = [self.given[array].sizes.split()[axis] for array, axis in unknowns]
+        known = {
+            name: size
+            for array, shape in shapes.items()
+            for name, size in zip(self.given[array].sizes.split(), shape, strict=True)
+            if size is not None
+        }
+        guesses = [known.get(name, stand_in) for name, stand_in in zip(names, stand_ins, strict=True)]
+        sizes = dict(zip(self._sizing.names, self._layout(outline(guesses)).sizes, strict=True))
+        layout = self._checked_layout(outline([int(name) if name.isdigit() else sizes[name] for name in names]))
+        return [[stand_ins.get(size, size) for size in shape] for shape in layout.result_shapes]
 
     def __call__(
-        self, *given: object, team: Callable[[np.ndarray, int, object], None] = stages.run
+        self, *given: Tensor, team: Callable[[np.ndarray, int, object], None] = stages.run
     ) -> list[np.ndarray]:
         """Runs it from Python, on arrays, numbers and `None`. `team` finds the threads, as `stages.run` does."""
         arrays: list[np.ndarray] = []
-        outline: list[object] = []
+        outline: list[_Outline] = []
         for value, axes in zip(given, self.given, strict=True):
             if axes.sizes and value is not None:
                 arrays.append(np.asarray(value, axes.dtype, "C"))
                 outline.append(arrays[-1].shape)
             else:
                 outline.append(value)
-        layout = self._layout(tuple(outline))
+        layout = self._checked_layout(outline)
         results, scratch = [recycled(*shape) for shape in layout.result_shapes], recycled(layout.scratch_bytes // 4)
-        frame = layout.frame.copy()
+        frame, workers = layout.frame.copy(), layout.sizes[0]
         frame[layout.array_rows, ADDRESS] = [array.ctypes.data for array in (*arrays, *results)]
-        board = np.zeros(stages.HEADER + part_count(layout.workers, self._parts_per_worker), np.int64)
+        board = np.zeros(stages.HEADER + part_count(workers, self._parts_per_worker), np.int64)
         post(self.plan, frame, scratch.ctypes.data, board)
-        team(board, layout.workers, (layout, frame, arrays, results, scratch))
+        team(board, workers, (layout, frame, arrays, results, scratch))
         return results

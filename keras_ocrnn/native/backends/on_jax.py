@@ -148,7 +148,8 @@ def _forward(call: Call, tensors: Tensors, keep: bool) -> Ways:
 
 def differentiable(call: Call, tensors: Tensors) -> Tensors:
     if not any(map(_is_traced, tensors)):
-        return call.forward(tensors, keep=False).outputs
+        with jax.ensure_compile_time_eval():  # Inside a trace, no kernel may get into the program past `Ways`.
+            return call.forward(tensors, keep=False).outputs
 
     def derivative(arrays: Tensors, places: Sequence[int], tangents: Tensors) -> tuple[Tensors, Tensors]:
         results = _forward(call, arrays, keep=True)(arrays)

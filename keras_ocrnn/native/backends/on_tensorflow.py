@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-# A tape that is opened while a forward-mode derivative is being taken records nothing, unless it is inside this.
-# TensorFlow does not publish it; tests/test_derivatives.py guards it.
-from tensorflow.python.eager.forwardprop_util import push_forwardprop_state
+# TensorFlow publishes no way to give forward mode a custom gradient. tests/test_derivatives.py guards these two.
+from tensorflow.python.eager import forwardprop_util, record
 
 from keras_ocrnn.native import threads as cores
 from keras_ocrnn.native.backends import tensorflow_place
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from keras_ocrnn.native.operation import Operation
 
 type _Gradient = Callable[..., Tensors]
+type _WithGradient = Callable[[Tensors], tuple[Tensors, _Gradient]]
 # Elsewhere the C API is in a library of another name, and the threads are not the same.
 _HAS_CUSTOM_OPS = sys.platform == "linux"
 
@@ -67,20 +67,26 @@ def run(operation: Operation, *given: object) -> list[Tensor]:
     return results
 
 
-def _custom_gradient(outputs: Callable[[Tensors], tuple[Tensors, _Gradient]], tensors: Tensors) -> Tensors:
-    """As `tf.custom_gradient`, which in a graph keeps the gradient's function, and so the model, for ever."""
+def _in_a_graph(outputs: _WithGradient, tensors: Tensors) -> tuple[Tensors, _Gradient]:
+    """Also writes the gradient into the graph. TensorFlow keeps that function for ever, so it gets a weak reference."""
+    graph = tf.compat.v1.get_default_graph()
 
     @tf.custom_gradient
     def operation(*values: Tensor) -> tuple[Tensors, _Gradient]:
         results, gradient = outputs(values)
-        if tf.executing_eagerly():
-            return results, gradient
-        graph = tf.compat.v1.get_default_graph()
         graph.keras_ocrnn_gradients = [*getattr(graph, "keras_ocrnn_gradients", ()), gradient]
         while_the_graph_lives = weakref.proxy(gradient)
         return results, lambda *upstream: while_the_graph_lives(*upstream)
 
-    return operation(*tensors)
+    return operation(*tensors), graph.keras_ocrnn_gradients[-1]
+
+
+def _custom_gradient(outputs: _WithGradient, tensors: Tensors) -> Tensors:
+    """As `tf.custom_gradient`, under which forward mode would differentiate the operations inside and not the rule."""
+    with record.stop_recording():
+        results, gradient = outputs(tensors) if tf.executing_eagerly() else _in_a_graph(outputs, tensors)
+    record.record_operation("KerasOcrnn", list(results), list(tensors), gradient)
+    return results
 
 
 def with_gradient(value: Callable[..., Tensor], pull_back: PullBack, tensors: Tensors) -> Tensor:
@@ -91,7 +97,7 @@ def with_gradient(value: Callable[..., Tensor], pull_back: PullBack, tensors: Te
 
 
 def pull_back(function: Callable[[Tensors], Tensors], tensors: Tensors, upstream: Tensors) -> Tensors:
-    with push_forwardprop_state():
+    with forwardprop_util.push_forwardprop_state():  # Without it, a tape inside forward mode records nothing.
         with tf.GradientTape() as tape:
             tape.watch(list(tensors))
             outputs = function(tensors)

@@ -23,10 +23,8 @@ def under_xla() -> bool:
 
 
 def on_cpu() -> bool:
-    """Whether no other device is visible, or a `tf.device` block has chosen the CPU. XLA ignores such a block."""
-    if all(device.device_type == "CPU" for device in tf.config.get_visible_devices()):
-        return True
-    return not under_xla() and tf.DeviceSpec.from_string(tf.zeros(()).device).device_type == "CPU"
+    """Whether no other device is visible."""
+    return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
 
 
 def xla_was_asked_for() -> bool:
