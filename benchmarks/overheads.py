@@ -1,4 +1,4 @@
-"""What `OCRNNModel`, XLA and the diagnostics cost."""
+"""What `OCRNNModel` and the diagnostics cost."""
 
 import functools
 import time
@@ -11,7 +11,7 @@ import keras_ocrnn as ko
 
 
 def training_step():
-    print_header("batch, length, units", "stock `fit`, ms", "`OCRNNModel`", "with two optimisers", "`jit_compile=True`")
+    print_header("batch, length, units", "stock `fit`, ms", "`OCRNNModel`", "with two optimisers")
     for batch, length, units in (32, 50, 32), (50, 200, 50), (50, 400, 170):
         x, y = (
             np.random.default_rng(0).normal(size=(batch, length, 2)).astype("float32"),
@@ -21,22 +21,18 @@ def training_step():
             "stock": (keras.Sequential, {}),
             "ours": (ko.OCRNNModel, {}),
             "two": (ko.OCRNNModel, {"recurrent_optimizer": "adam"}),
-            "xla": (keras.Sequential, {"jit_compile": True}),
         }
         runners = {}
         for name, (kind, options) in settings.items():
             model = kind([keras.Input((length, 2)), ko.OrRNN(units), keras.layers.Dense(1)])
             model.compile("adam", "mse", **options)
             runners[name] = functools.partial(fit, model, x, y)
-            if name != "xla":
-                runners[name](200, lambda: None)  # Past the first moves of the base point.
-        xla = race({"xla": runners.pop("xla")})["xla"]
+            runners[name](200, lambda: None)  # Past the first moves of the base point.
         times = race(runners, rounds=16, budget=0.4 if units < 100 else 1.2)  # Long enough to take in moves.
         print_row(
             f"{batch}, {length}, {units}",
             times["stock"],
             *(f"{times[name] / times['stock'] - 1:+.1%}" for name in ("ours", "two")),
-            f"{xla:.3g} ms",
         )
 
 

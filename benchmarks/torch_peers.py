@@ -38,6 +38,17 @@ class OrthogonalRNN(nn.Module):
         return self.rnn(x.transpose(0, 1))[0]
 
 
+class InTheirLoop(nn.Module):
+    """A Keras layer on the torch backend, to train as the peers do and without Keras's `fit`."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x).transpose(0, 1) if self.layer.return_sequences else [self.layer(x)]
+
+
 def trainer(rnn, units, x, y, sequences):
     """A function that takes some Adam steps on one batch."""
     head, x, y = nn.Linear(units, 1), torch.from_numpy(x), torch.from_numpy(y)

@@ -42,6 +42,7 @@ SHAPES = [
     Shape(1, 20, 2, 16),  # Keras's own work per step outweighs the layer's.
     Shape(1, 20, 2, 512),  # Building W outweighs the recurrence.
 ]
+IN_THEIR_LOOP = "ours in their loop"
 PEERS = {"SimpleRNN": keras.layers.SimpleRNN, "LSTM": keras.layers.LSTM}
 
 
@@ -85,6 +86,10 @@ def measure(shape, ours, peers):
         import torch_peers
 
         runners |= {("fit", *key): run for key, run in torch_peers.trainers(x, y, shape.units, shape.sequences).items()}
+        if BACKEND == "torch":
+            layer = compiled(getattr(ko, ours[0]), shape._replace(masked=False), False).layers[0]
+            bare = torch_peers.trainer(torch_peers.InTheirLoop(layer), shape.units, x, y, shape.sequences)
+            runners["fit", IN_THEIR_LOOP, False] = bare
     times = race(runners)
     return {key[:2]: min(ms for other, ms in times.items() if other[:2] == key[:2]) for key in times}
 
@@ -102,6 +107,8 @@ def report(shapes, ours, peers):
     for task, name in columns:
         if name != ours[0]:
             print_row(f"{task} {name}", spread([row[task, name] / row[task, ours[0]] for row in rows]))
+    if ("fit", IN_THEIR_LOOP) in columns:
+        print_row("geotorch, in its loop", spread([row["fit", "geotorch"] / row["fit", IN_THEIR_LOOP] for row in rows]))
 
 
 def main():

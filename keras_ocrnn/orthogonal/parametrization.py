@@ -27,7 +27,8 @@ class AddWeight(Protocol):
 
 def read(weight: keras.Variable, dtype: str) -> Tensor:
     """The value of a weight in `dtype`."""
-    return ops.cast(ops.convert_to_tensor(weight), dtype)
+    value = ops.convert_to_tensor(weight)
+    return value if keras.backend.standardize_dtype(value.dtype) == dtype else ops.cast(value, dtype)
 
 
 def mark_as_recurrent(weight: keras.Variable) -> None:

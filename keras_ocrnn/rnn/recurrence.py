@@ -129,7 +129,7 @@ def scan(recurrence: Recurrence, weights: StepWeights, batch: Sequences) -> Outp
     """Returns what `portable_scan` returns."""
     options, dtype = recurrence.options, recurrence.cell.recurrence_dtype
     parts = weights.kernel, weights.matrix, weights.bias, weights.carry, weights.inflow
-    tensors = (None if part is None else ops.convert_to_tensor(part, dtype) for part in parts)
+    tensors = (part if part is None or ops.is_tensor(part) else ops.convert_to_tensor(part, dtype) for part in parts)
     final, *outputs = seam.apply(recurrence, Given(*batch, *tensors))
     if not options.return_sequences:
         return Outputs(_last_output(final, batch, options), final)

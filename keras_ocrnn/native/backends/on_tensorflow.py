@@ -23,8 +23,11 @@ type _Gradient = Callable[..., Tensors]
 type _WithGradient = Callable[[Tensors], tuple[Tensors, _Gradient]]
 # Elsewhere the C API is in a library of another name, and the threads are not the same.
 _HAS_CUSTOM_OPS = sys.platform == "linux"
+# Nothing here branches on a tensor, so AutoGraph would only cost time and print warnings.
+do_not_convert = tf.autograph.experimental.do_not_convert
 
 
+@do_not_convert
 def device_for(tensors: Tensors) -> str | None:
     if not tensorflow_place.may_hold_kernels() or not tensorflow_place.on_cpu():
         return None
@@ -89,6 +92,7 @@ def _custom_gradient(outputs: _WithGradient, tensors: Tensors) -> Tensors:
     return results
 
 
+@do_not_convert
 def with_gradient(value: Callable[..., Tensor], pull_back: PullBack, tensors: Tensors) -> Tensor:
     def outputs(values: Tensors) -> tuple[Tensors, _Gradient]:
         return [value(*values)], lambda upstream: list(pull_back(values, tf.convert_to_tensor(upstream)))
@@ -105,6 +109,7 @@ def pull_back(function: Callable[[Tensors], Tensors], tensors: Tensors, upstream
     return [tf.convert_to_tensor(gradient) for gradient in gradients]
 
 
+@do_not_convert
 def differentiable(call: Call, tensors: Tensors) -> Tensors:
     tensors, places = [tf.convert_to_tensor(tensor) for tensor in tensors], call.trained
 

@@ -80,6 +80,7 @@ def _new_output(context: int, index: int, shape: np.ndarray, status: int) -> int
     if _code(status):
         return 0
     address = _data(tensor)
+    heap.ask_for_huge_pages(address, shape.prod() * 4)
     _delete_tensor(tensor)
     return address
 

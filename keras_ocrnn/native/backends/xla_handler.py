@@ -61,8 +61,10 @@ def _place_results(call: np.ndarray, plan: Plan, frame: np.ndarray) -> bool:
     for i in range(plan.results):
         buffer, row = _words(_words(call[_RESULTS])[i]), frame[plan.given + i]
         row[ADDRESS] = buffer[_DATA]
-        if _words(buffer[_DIMENSIONS])[: buffer[_BUFFER_RANK]].prod() != row[SHAPE : SHAPE + row[RANK]].prod():
+        count = row[SHAPE : SHAPE + row[RANK]].prod()
+        if _words(buffer[_DIMENSIONS])[: buffer[_BUFFER_RANK]].prod() != count:
             return False
+        heap.ask_for_huge_pages(row[ADDRESS], 4 * count)
     return True
 
 

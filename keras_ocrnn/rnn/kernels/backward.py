@@ -11,7 +11,7 @@ from keras_ocrnn.native.operation import Operation
 from keras_ocrnn.native.simd import LANES, Lanes, at, copy, flushed, load, prefetch, store, transpose
 from keras_ocrnn.rnn.kernels import batch
 from keras_ocrnn.rnn.kernels.batch import Problem, Schedule, time_of
-from keras_ocrnn.rnn.kernels.units import CARRY, INFLOW, differentiate, target_between
+from keras_ocrnn.rnn.kernels.units import CARRY, INFLOW, TWO_SLOPES, differentiate, target_between
 
 # The rows of `_Space.for_units`.
 _FOR_BIAS, _FOR_CARRY, _FOR_INFLOW = range(3)
@@ -67,7 +67,7 @@ def _for_previous(for_operand: np.ndarray, bypass: np.ndarray, r: int, j: int, s
 
 
 @routine
-def _through_units(call: RecurrenceBackward, rows: np.ndarray, step: int, filled: int, part: int) -> None:
+def _through_units(call: RecurrenceBackward, rows: np.ndarray, step: int, filled: int, part: int, usual: bool) -> None:
     """Takes one step of these rows back to z, and puts it in the gathered rows from `filled` on."""
     (p, states, for_final, for_states), _, space = call
     (_, length, features), (sources, n) = p.x.shape, p.matrix.shape
@@ -87,7 +87,7 @@ def _through_units(call: RecurrenceBackward, rows: np.ndarray, step: int, filled
                 previous = load(at(p.initial, b, j), n - j if len(p.initial) else 0)
             prefetch(at(states, b, before - 2, j))
             g = _for_previous(for_operand, bypass, r, j, sources, smoothed)
-            if len(p.dropout):
+            if not usual and len(p.dropout):
                 previous = previous * load(at(p.dropout, b, j), n - j)
                 g = g * load(at(p.dropout, b, j), n - j)
             if is_last:
@@ -104,7 +104,7 @@ def _through_units(call: RecurrenceBackward, rows: np.ndarray, step: int, filled
                 _add_to(for_units, _FOR_CARRY, j, g * previous)
                 _add_to(for_units, _FOR_INFLOW, j, g * target)
                 g = g * load(at(per_unit, INFLOW, j), LANES)
-            g, for_bias = differentiate(p.kind, g, target, per_unit, j)
+            g, for_bias = differentiate(TWO_SLOPES if usual else p.kind, g, target, per_unit, j)
             store(at(for_z, filled + r, j), LANES, g)
             _add_to(for_units, _FOR_BIAS, j, for_bias)
             if j < sources:
@@ -115,7 +115,7 @@ def _through_units(call: RecurrenceBackward, rows: np.ndarray, step: int, filled
 
 
 @routine
-def _block(call: RecurrenceBackward, rows: np.ndarray, part: int) -> None:
+def _block(call: RecurrenceBackward, rows: np.ndarray, part: int, usual: bool) -> None:
     (p, _, for_final, _), found, space = call
     (_, length, features), (sources, n) = p.x.shape, p.matrix.shape
     counts, times = space.schedule.counts, space.schedule.times
@@ -124,7 +124,7 @@ def _block(call: RecurrenceBackward, rows: np.ndarray, part: int) -> None:
     for step in range(counts[rows[0]] - 1, -1, -1):
         while live < len(rows) and counts[rows[live]] > step:
             live += 1
-        _through_units(call, rows[:live], step, filled, part)
+        _through_units(call, rows[:live], step, filled, part, usual)
         multiply(for_z[filled:, :n], space.transposed, for_operand[:live, : sources + features * p.complete], 0)
         for r in range(live * p.complete):
             t = time_of(times, rows[r], step)
@@ -176,7 +176,11 @@ def _work(frame: int, step: int, part: int, parts: int, thread: int) -> int:
     call = unpack(frame, RecurrenceBackward)
     schedule = call.scratch.schedule
     for number in range(batch.block_count(schedule, part)):
-        _block(call, batch.rows_of_block(schedule, number, part, part), part)
+        rows = batch.rows_of_block(schedule, number, part, part)
+        if batch.is_usual(call.given.problem):
+            _block(call, rows, part, True)
+        else:
+            _block(call, rows, part, False)
     return 0
 
 

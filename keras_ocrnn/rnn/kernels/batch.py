@@ -14,7 +14,7 @@ from keras_ocrnn.native.frames import Axes, unpack
 from keras_ocrnn.native.matmul import TILE_ROWS
 from keras_ocrnn.native.simd import LANES, TINY, copy, padded_width
 from keras_ocrnn.native.tensor import Tensor
-from keras_ocrnn.rnn.kernels.units import BIAS, CARRY, INFLOW, INVERSE_INFLOW
+from keras_ocrnn.rnn.kernels.units import BIAS, CARRY, INFLOW, INVERSE_INFLOW, TWO_SLOPES
 from keras_ocrnn.rnn.sequences import Sequences, check_shapes
 
 _GATHERED_ROWS = 144  # For each update of the weights' gradient.
@@ -143,6 +143,15 @@ def fill_schedule(p: Problem, schedule: Schedule) -> None:
 
 
 @routine
+def is_usual(p: Problem) -> bool:
+    """Whether it has the default activation's kind and no dropout.
+
+    The inner loops take this as a constant, so that Numba compiles a version for it without their branches.
+    """
+    return p.kind == TWO_SLOPES and not len(p.dropout)
+
+
+@routine
 def block_count(schedule: Schedule, worker: int) -> int:
     workers, _, block = schedule.blocks.shape
     return -(-len(schedule.order[worker::workers]) // block)
@@ -165,4 +174,4 @@ def rows_of_block(schedule: Schedule, number: int, worker: int, thread: int) -> 
 @inline
 def time_of(times: np.ndarray, b: int, step: int) -> int:
     """When a row's live step with this number comes, in the order of processing."""
-    return times[b, step] if times.shape[1] else step
+    return times[np.uintp(b), np.uintp(step)] if times.shape[1] else step

@@ -15,7 +15,7 @@ from keras_ocrnn.native.simd import LANES, at, copy, flushed, load, prefetch, st
 from keras_ocrnn.native.stages import share
 from keras_ocrnn.rnn.kernels import batch
 from keras_ocrnn.rnn.kernels.batch import Problem, Schedule, time_of
-from keras_ocrnn.rnn.kernels.units import CARRY, INFLOW, activate
+from keras_ocrnn.rnn.kernels.units import CARRY, INFLOW, TWO_SLOPES, activate
 
 
 class _Outputs(NamedTuple):
@@ -27,7 +27,7 @@ class _Space(NamedTuple):
     schedule: Schedule
     weights: Annotated[np.ndarray, Axes("depth padded_units", zeroed=False)]  # The matrix above the kernel.
     operand: Annotated[np.ndarray, Axes("workers spaced_block padded_depth")]  # Each row's sources and then its input.
-    previous: Annotated[np.ndarray, Axes("workers spaced_block padded_units")]  # Each row's smoothed units.
+    previous: Annotated[np.ndarray, Axes("workers spaced_block padded_units")]  # Each row's state.
     z: Annotated[np.ndarray, Axes("workers spaced_block padded_units")]
 
 
@@ -53,41 +53,40 @@ def _begin(call: RecurrenceForward, rows: np.ndarray, thread: int) -> None:
 
 
 @routine
-def _live_steps(call: RecurrenceForward, rows: np.ndarray, thread: int) -> None:
+def _live_steps(call: RecurrenceForward, rows: np.ndarray, thread: int, usual: bool) -> None:
     p, (final, states), space = call
     (_, length, features), (sources, n) = p.x.shape, p.matrix.shape
     per_unit, counts, times = space.schedule.per_unit, space.schedule.counts, space.schedule.times
     operand, previous, z, live = space.operand[thread], space.previous[thread], space.z[thread], len(rows)
+    kind, has_dropout = TWO_SLOPES if usual else p.kind, not usual and len(p.dropout) > 0
+    first_smoothed = min(p.first_smoothed // LANES * LANES, n)
     for step in range(counts[rows[0]]):
         while counts[rows[live - 1]] <= step:
             live -= 1
-        for r in range(live):
-            t = time_of(times, rows[r], step)
+        for r, b in enumerate(rows[:live]):
+            t = time_of(times, b, step)
             for j in range(0, features, LANES):
-                value = load(at(p.x, rows[r], length - 1 - t if p.backwards else t, j), features - j)
+                value = load(at(p.x, b, length - 1 - t if p.backwards else t, j), features - j)
                 store(at(operand, r, sources + j), LANES, value)
         multiply(operand[:, : sources + features], space.weights, z[:live, :n], 0)
-        for r in range(live):
-            b = rows[r]
-            t, is_last = time_of(times, b, step), step == counts[b] - 1
-            for j in range(0, n, LANES):
-                h = activate(p.kind, load(at(z, r, j), LANES), per_unit, j)
-                smoothed = j + LANES > p.first_smoothed
-                if smoothed:
-                    kept = load(at(previous, r, j), LANES) * load(at(per_unit, CARRY, j), LANES)
-                    h = kept + h * load(at(per_unit, INFLOW, j), LANES)
-                h = flushed(h)
-                if p.complete:
-                    store(at(states, b, t, j), n - j, h)
+        for r, b in enumerate(rows[:live]):
+            for j in range(0, first_smoothed, LANES):
+                store(at(previous, r, j), LANES, flushed(activate(kind, load(at(z, r, j), LANES), per_unit, j)))
+            for j in range(first_smoothed, n, LANES):
+                kept = load(at(previous, r, j), LANES) * load(at(per_unit, CARRY, j), LANES)
+                h = kept + activate(kind, load(at(z, r, j), LANES), per_unit, j) * load(at(per_unit, INFLOW, j), LANES)
+                store(at(previous, r, j), LANES, flushed(h))
+            if p.complete:
+                t = time_of(times, b, step)
+                for j in range(0, n, LANES):
+                    store(at(states, b, t, j), n - j, load(at(previous, r, j), LANES))
                     prefetch(at(states, b, t + 2, j))
-                if is_last:
-                    store(at(final, b, j), n - j, h)
-                if len(p.dropout):
-                    h = h * load(at(p.dropout, b, j), n - j)
-                if j < sources:
-                    store(at(operand, r, j), LANES, h)
-                if smoothed:
-                    store(at(previous, r, j), LANES, h)
+            if step == counts[np.uintp(b)] - 1:
+                copy(previous[r, :n], final[b])
+            for j in range(0, n if has_dropout else 0, LANES):
+                store(at(previous, r, j), LANES, load(at(previous, r, j), LANES) * load(at(p.dropout, b, j), n - j))
+            for j in range(0, sources, LANES):
+                store(at(operand, r, j), LANES, load(at(previous, r, j), LANES))
 
 
 @routine
@@ -121,7 +120,10 @@ def _work(frame: int, step: int, part: int, parts: int, thread: int) -> int:
     for number in share(part // workers, parts // workers, batch.block_count(schedule, worker), False):
         rows = batch.rows_of_block(schedule, number, worker, thread)
         _begin(call, rows, thread)
-        _live_steps(call, rows, thread)
+        if batch.is_usual(call.given):
+            _live_steps(call, rows, thread, True)
+        else:
+            _live_steps(call, rows, thread, False)
         if call.given.complete:
             _masked_steps(call, rows)
     return 0

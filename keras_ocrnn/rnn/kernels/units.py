@@ -7,7 +7,7 @@ from keras_ocrnn.native.simd import LANES, Lanes, at, if_less, load, magnitude
 from keras_ocrnn.rnn.activations import Kind
 
 _ROUNDING = 2.0**-22  # Two units in the last place of a float32.
-_MODRELU, _TANH = int(Kind.MODRELU), int(Kind.TANH)
+_MODRELU, _TANH, TWO_SLOPES = int(Kind.MODRELU), int(Kind.TANH), int(Kind.TWO_SLOPES)
 # The rows of `per_unit`. The first three are those of `activations.Form.table`.
 SLOPE_OUTSIDE, SLOPE_INSIDE, BEND, BIAS, CARRY, INFLOW, INVERSE_INFLOW = range(7)
 
