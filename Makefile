@@ -11,6 +11,7 @@ demo: .venv/.core
 test: .venv/.test
 	KERAS_BACKEND=tensorflow $(BIN)/pytest -q -n 2
 	KERAS_BACKEND=jax $(BIN)/pytest -q -n 2
+	KERAS_BACKEND=torch $(BIN)/pytest -q -n 2
 
 lint: .venv/.test
 	$(BIN)/ruff check .

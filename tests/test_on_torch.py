@@ -61,3 +61,21 @@ def test_a_kernel_s_threads_are_torch_s_own(monkeypatch, rng):
     monkeypatch.setattr(seam.backend(), "threads", lambda: 2)
     monkeypatch.setattr(threads, "start", None)
     assert_close(layer(x), expected)
+
+
+@pytest.mark.parametrize("switch", [torch.backends, torch.backends.cuda.matmul])
+def test_no_product_with_w_is_left_to_tf32(switch, x, monkeypatch):
+    class Products(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, kinds, args=(), kwargs=None):
+            if "matmul" in function.__name__:
+                types.append(args[0].dtype)
+            return function(*args, **kwargs or {})
+
+    layer, types = ko.OrRNN(5), []
+    expected = layer(x)
+    monkeypatch.setattr(switch, "fp32_precision", "tf32")
+    with ko.use_path("portable"), Products():
+        found = layer(x)
+    assert_close(found, expected)
+    assert len(types) > x.shape[1]
+    assert types.count(torch.float32) == 1  # The input's.

@@ -153,6 +153,6 @@ def with_gradient(value: Callable[..., Tensor], pull_back: PullBack, tensors: Te
 
 def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
     """torch has only one switch for TF32 in the whole process. If that is on, the product is taken in float64."""
-    if b.is_cuda and b.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+    if torch.backends.cuda.matmul.fp32_precision == "tf32" and b.dtype == torch.float32 and not b.is_mps:
         return (a.double() @ b.double()).float()
     return a @ b
