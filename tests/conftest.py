@@ -1,13 +1,10 @@
 import gc
 import os
-import shutil
 
 # The tests compile thousands of small programs and run each a few times, so optimising their machine code does not pay.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1")
 # Two test processes share two cores, on which torch's idle threads would spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Triton reads this when torch imports it.
-os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else "1")
 
 import keras
 import numpy as np

@@ -169,9 +169,7 @@ def test_pickled_models_load_in_workers_that_have_not_imported_the_package(data)
     expected = [model(data[0]) for model in models]
     for model in models:
         assert b"keras_ocrnn.pickling" in pickle.dumps(model)
-    found = joblib.Parallel(2)(
-        [joblib.delayed(lambda models, x: [np.array(m(x)) for m in models])(models, data[0])]
-    )
+    found = joblib.Parallel(2)([joblib.delayed(lambda models, x: [np.array(m(x)) for m in models])(models, data[0])])
     assert_close(found[0], expected)
 
 

@@ -5,9 +5,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
-import numpy as np
-
-from keras_ocrnn.native.tensor import Shape, Tensor
+from keras_ocrnn.native.tensor import Tensor
 
 if TYPE_CHECKING:
     from keras_ocrnn.native.operation import Operation
@@ -24,14 +22,6 @@ class Runner(Protocol):
 
     def threads(self) -> int:
         """How many cores a CPU kernel may use."""
-
-    def launch(
-        self, kernel: Tensor, programs: int, inputs: Sequence[Tensor | None], shapes: Sequence[Shape], **numbers: float
-    ) -> list[Tensor]:
-        """Runs a Triton kernel, which takes the inputs, a new float32 array of each shape, and then the numbers."""
-
-    def constant(self, array: np.ndarray, neighbour: Tensor) -> Tensor:
-        """A small array as a tensor on its neighbour's device."""
 
 
 class Pass(NamedTuple):
@@ -58,12 +48,10 @@ class Function[Given: NamedTuple](abc.ABC):
 
     Attributes:
         trained: The fields of the record that have a gradient.
-        runs_on_host: Whether the CPU kernels serve tensors on a GPU too, by copying them.
         expects_gradient: A hint for backends that cannot tell whether the forward kernel should save anything.
     """
 
     trained: ClassVar[tuple[str, ...]]
-    runs_on_host: ClassVar[bool] = False
     expects_gradient = False
 
     @abc.abstractmethod
@@ -78,22 +66,12 @@ class Function[Given: NamedTuple](abc.ABC):
         """The gradients by field, or `None` to leave them to `portable`."""
         return None
 
-    def on_gpu(self) -> Function[Given] | None:
-        """The same function with Triton kernels, if it has them."""
-        return None
-
 
 class Backend(Runner, Protocol):
     """A module of `native.backends`."""
 
-    def device_for(self, tensors: Tensors) -> str | None:
-        """`"cpu"` or `"cuda"` if a kernel on these tensors is sure to run there in this process, and is not refused."""
-
-    def has_triton(self) -> bool:
-        """Whether `launch` works on this machine's GPU."""
-
-    def on_host(self, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
-        """Calls a function of CPU kernels on copies of a GPU's float32 tensors, and copies its results back."""
+    def serves(self, tensors: Tensors) -> bool:
+        """Whether a kernel on these tensors will run on this process's CPU, and `use_path` allows it."""
 
     def differentiable(self, call: Call, tensors: Tensors) -> Tensors:
         """The outputs of the call's kernels, as one step for the backend's automatic differentiation."""
@@ -119,7 +97,6 @@ class Call:
 
     backend: Backend
     function: Function
-    device: str
     record: type
     fields: Sequence[str]
 
@@ -152,23 +129,6 @@ class Call:
         wanted = [self.fields[place] for place in places]
         found = self.function.backward(self.backend, Trace(self._given(tensors), saved, upstream, wanted))
         return self.portable_backward(tensors, upstream, places) if found is None else [found[name] for name in wanted]
-
-
-class HostCall(Call):
-    """A call whose CPU kernels serve a GPU. To copy less, the backward one runs the forward one again."""
-
-    def forward(self, tensors: Tensors, keep: bool) -> Pass:
-        return Pass(self.backend.on_host(lambda copies: self._plain.forward(copies, keep=False).outputs, tensors))
-
-    def backward(self, tensors: Tensors, saved: Tensors | None, upstream: Tensors, places: Sequence[int]) -> Tensors:
-        count = len(tensors)
-        return self.backend.on_host(
-            lambda copies: self._plain.backward(copies[:count], None, copies[count:], places), [*tensors, *upstream]
-        )
-
-    @property
-    def _plain(self) -> Call:
-        return Call(self.backend, self.function, "cpu", self.record, self.fields)
 
 
 def replaced[Item](items: Sequence[Item], places: Sequence[int], values: Sequence[Item]) -> list[Item]:

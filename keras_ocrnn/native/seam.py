@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import keras
 
-from keras_ocrnn.native.function import Backend, Call, Function, HostCall, PullBack, Tensors
+from keras_ocrnn.native.function import Backend, Call, Function, PullBack, Tensors
 from keras_ocrnn.native.tensor import Tensor
 
 _WITH_KERNELS = "tensorflow", "jax", "torch"
@@ -36,15 +36,9 @@ def apply[Given: NamedTuple](function: Function[Given], given: Given) -> Tensors
     present = {field: tensor for field, tensor in given._asdict().items() if tensor is not None}
     tensors = list(present.values())
     fits = all(keras.backend.standardize_dtype(tensor.dtype) in ("float32", "bool") for tensor in tensors)
-    device = backend().device_for(tensors) if fits else None
-    kernels, kind = function if device else None, Call
-    if device == "cuda" and function.runs_on_host:
-        kind = HostCall
-    elif device == "cuda":
-        kernels = function.on_gpu() if backend().has_triton() and all(min(t.shape) for t in tensors) else None
-    if device is None or kernels is None:
+    if not fits or not backend().serves(tensors):
         return function.portable(given)
-    return backend().differentiable(kind(backend(), kernels, device, type(given), list(present)), tensors)
+    return backend().differentiable(Call(backend(), function, type(given), list(present)), tensors)
 
 
 def with_gradient(value: Callable[..., Tensor], pull_back: PullBack, *tensors: Tensor) -> Tensor:

@@ -35,7 +35,6 @@ class Matrix(Function[Stored]):
     """
 
     trained = ("omega",)
-    runs_on_host = True
 
     def __init__(self, retraction: Retraction, units: int, scale: np.ndarray) -> None:
         self.retraction = retraction

@@ -23,7 +23,6 @@ class Preparation(Function[Weights]):
     """
 
     trained = "kernel", "omega", "bias", "shifts"
-    runs_on_host = True
 
     def __init__(self, matrix: Matrix, forgetting: Forgetting) -> None:
         self._matrix = matrix

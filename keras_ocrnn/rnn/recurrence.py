@@ -17,9 +17,6 @@ from keras_ocrnn.rnn.step import StepWeights
 if TYPE_CHECKING:
     from keras_ocrnn.rnn.base_cell import BaseCell
 
-# Each row reads the whole matrix at every step. For a wider one, a product for the whole batch is faster.
-_MOST_UNITS_ON_GPU = 512
-
 
 class Given(NamedTuple):
     """The fields of `Sequences`, and then the tensors of `StepWeights`."""
@@ -64,14 +61,8 @@ class Recurrence(Function[Given]):
         if not self.options.return_sequences:
             return [final]
         if _shows_initial_state(batch, self.options):
-            output = ops.where(begun(batch.mask, self.options), output, 0)
+            output = ops.where(_begun(batch.mask, self.options), output, 0)
         return [final, output]
-
-    def on_gpu(self) -> Recurrence | None:
-        from keras_ocrnn.rnn.gpu_recurrence import GpuRecurrence
-
-        fits = self.cell.units <= _MOST_UNITS_ON_GPU
-        return GpuRecurrence(self.cell, self.step, self.options, self.expects_gradient) if fits else None
 
     def _problem(self, runner: Runner, given: Given, complete: bool) -> tuple[object, ...]:
         form, options = self.step.form, self.options
@@ -110,7 +101,7 @@ def _shows_initial_state(batch: Sequences, options: Options) -> bool:
     return can_differ and keras.config.backend() == "jax"
 
 
-def begun(mask: Tensor, options: Options) -> Tensor:
+def _begun(mask: Tensor, options: Options) -> Tensor:
     """`(batch, length, 1)`, in the order of the outputs: whether there has been a live step."""
     live = ops.cast(ops.flip(mask, 1) if options.go_backwards else mask, "int32")
     return ops.expand_dims(ops.cumsum(live, 1) > 0, -1)
@@ -135,6 +126,6 @@ def scan(recurrence: Recurrence, weights: StepWeights, batch: Sequences) -> Outp
         return Outputs(_last_output(final, batch, options), final)
     if _shows_initial_state(batch, options):
         return Outputs(
-            ops.where(begun(batch.mask, options), outputs[0], ops.expand_dims(batch.initial_state, 1)), final
+            ops.where(_begun(batch.mask, options), outputs[0], ops.expand_dims(batch.initial_state, 1)), final
         )
     return Outputs(outputs[0], final)

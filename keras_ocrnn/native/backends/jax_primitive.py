@@ -16,14 +16,14 @@ from keras_ocrnn.native.tensor import Tensor
 type ListFunction = Callable[[Tensors], Tensors]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Ways:
     """A function of a list of arrays.
 
     Attributes:
         results: The shape and type of each result.
         portable: What any platform can run. Batches and derivatives come from it too.
-        tuned: What `platform` runs in this process.
+        tuned: What the CPU runs in this process.
         derivative: Takes the arrays, the places of those that move, and their tangents. Returns the results and
             their tangents.
         transposed: For a function that is linear in its last arrays. Takes the others and the results' cotangents.
@@ -32,15 +32,11 @@ class Ways:
     results: Sequence[jax.ShapeDtypeStruct]
     portable: ListFunction
     tuned: ListFunction | None = None
-    platform: str | None = None
     derivative: Callable[[Tensors, Sequence[int], Tensors], tuple[Tensors, Tensors]] | None = None
     transposed: Callable[[Tensors, Tensors], Tensors] | None = None
 
     def __call__(self, arrays: Tensors) -> Tensors:
         return _primitive.bind(*arrays, ways=self)
-
-    def __repr__(self) -> str:
-        return f"Ways({self.platform})"
 
 
 def _evaluate(*arrays: Tensor, ways: Ways) -> Tensors:
@@ -49,8 +45,8 @@ def _evaluate(*arrays: Tensor, ways: Ways) -> Tensors:
 
 def _lower(context: mlir.LoweringRuleContext, *operands: object, ways: Ways) -> Sequence[object]:
     module = context.module_context
-    # JAX does not publish `lowering_parameters`; tests/test_jax.py guards it.
-    stays = tuple(module.platforms) == (ways.platform,) and not module.lowering_parameters.for_export
+    # JAX does not publish `lowering_parameters`; tests/test_on_jax.py guards it.
+    stays = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
     chosen = ways.tuned if stays and ways.tuned else ways.portable
     return mlir.lower_fun(lambda *arrays: chosen(arrays))(context, *operands)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -17,7 +16,7 @@ from keras_ocrnn.native import choice
 from keras_ocrnn.native import threads as cores
 from keras_ocrnn.native.backends.jax_primitive import Ways
 from keras_ocrnn.native.function import Call, PullBack, Tensors, replaced
-from keras_ocrnn.native.tensor import Shape, Tensor
+from keras_ocrnn.native.tensor import Tensor
 
 if TYPE_CHECKING:
     from keras_ocrnn.native.operation import Operation
@@ -30,18 +29,16 @@ def _is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def device_for(tensors: Tensors) -> str | None:
+def serves(tensors: Tensors) -> bool:
     """A kernel needs its sizes, and cannot be split among devices."""
     is_split = keras.distribution.distribution() is not None or not jax.sharding.get_abstract_mesh().empty
     has_sizes = all(isinstance(size, int) for tensor in tensors for size in tensor.shape)
     if choice.requested() == "portable" or is_split or not has_sizes:
-        return None
+        return False
     if any(map(_is_traced, tensors)):
-        device = jax.config.jax_default_device or jax.devices()[0]
-    else:
-        device = next(iter(jnp.asarray(tensors[0]).devices()))
-    device = jax.devices(device)[0] if isinstance(device, str) else device
-    return "cpu" if device.platform == "cpu" else "cuda" if device.device_kind.startswith(("NVIDIA", "Tesla")) else None
+        device = jax.config.jax_default_device or jax.default_backend()
+        return getattr(device, "platform", device) == "cpu"
+    return all(device.platform == "cpu" for tensor in tensors for device in jnp.asarray(tensor).devices())
 
 
 @functools.cache
@@ -64,41 +61,13 @@ def _call_back(operation: Operation, given: Sequence[object], results: Sequence[
 
 def run(operation: Operation, *given: object) -> list[Tensor]:
     if not any(map(_is_traced, given)):  # XLA would compile the call for each new shape.
-        results = operation(*given)
-        return jax.device_put(results, may_alias=True) if any(isinstance(v, jax.Array) for v in given) else results
+        return jax.device_put(operation(*given), may_alias=True)
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in operation.result_shapes(given)]
     if not _HAS_HANDLERS:
         return list(_call_back(operation, given, results))
     from keras_ocrnn.native.backends import xla_handler
 
     return jax.ffi.ffi_call(_target(operation), results)(*xla_handler.operands(operation, given))
-
-
-@functools.cache
-def has_triton() -> bool:
-    return bool(importlib.util.find_spec("jax_triton")) and float(jax.devices("cuda")[0].compute_capability) >= 8
-
-
-def launch(
-    kernel: Tensor, programs: int, inputs: Sequence[Tensor | None], shapes: Sequence[Shape], **numbers: float
-) -> list[Tensor]:
-    import jax_triton
-
-    results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
-    return jax_triton.triton_call(*inputs, kernel=kernel, out_type=results, grid=programs, **numbers)
-
-
-def constant(array: np.ndarray, neighbour: Tensor) -> Tensor:
-    return jnp.asarray(array)
-
-
-def on_host(function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
-    def call(*copies: Tensor) -> Tensors:
-        return function([np.asarray(copy) for copy in copies])
-
-    if not any(map(_is_traced, tensors)):
-        return jax.device_put(call(*tensors))
-    return jax.pure_callback(call, jax.eval_shape(function, _kinds(tensors)), *tensors)
 
 
 def pull_back(function: Callable[[Tensors], Tensors], tensors: Tensors, upstream: Tensors) -> Tensors:
@@ -120,7 +89,6 @@ def _tangents(call: Call, count: int, places: Sequence[int], fixed: Tensors, out
         _kinds([fixed[place] for place in places]),
         portable=lambda arrays: call.portable_backward(arrays[:count], arrays[split:], places),
         tuned=lambda arrays: call.backward(arrays[:count], arrays[count:split], arrays[split:], places),
-        platform=call.device,
     )
 
     def push_forward(arrays: Tensors) -> Tensors:
@@ -143,7 +111,7 @@ def _forward(call: Call, tensors: Tensors, keep: bool) -> Ways:
         return [*outputs, *(jnp.zeros(kind.shape, kind.dtype) for kind in results[len(outputs) :])]
 
     results = jax.eval_shape(tuned, _kinds(tensors))
-    return Ways(results, portable, tuned, call.device)
+    return Ways(results, portable, tuned)
 
 
 def differentiable(call: Call, tensors: Tensors) -> Tensors:

@@ -10,8 +10,8 @@ from keras_ocrnn.native.tensor import Tensor
 exact_matmul = ops.matmul
 
 
-def device_for(tensors: Tensors) -> None:
-    return None
+def serves(tensors: Tensors) -> bool:
+    return False
 
 
 def with_gradient(value: Callable[..., Tensor], pull_back: PullBack, tensors: Tensors) -> Tensor:

@@ -28,10 +28,9 @@ do_not_convert = tf.autograph.experimental.do_not_convert
 
 
 @do_not_convert
-def device_for(tensors: Tensors) -> str | None:
-    if not tensorflow_place.may_hold_kernels() or not tensorflow_place.on_cpu():
-        return None
-    return "cpu" if _HAS_CUSTOM_OPS or not tensorflow_place.under_xla() else None
+def serves(tensors: Tensors) -> bool:
+    can_call = _HAS_CUSTOM_OPS or not tensorflow_place.under_xla()
+    return can_call and tensorflow_place.on_cpu() and tensorflow_place.may_hold_kernels()
 
 
 def threads() -> int:

@@ -1,19 +1,14 @@
 """Kernels on torch, which runs them on the tensors' own memory."""
 
-import functools
-import importlib.util
-import os
-import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch.autograd.function import FunctionCtx
 
 from keras_ocrnn.native import choice
 from keras_ocrnn.native.function import Call, PullBack, Tensors, replaced
-from keras_ocrnn.native.tensor import Shape, Tensor
+from keras_ocrnn.native.tensor import Tensor
 
 if TYPE_CHECKING:
     from keras_ocrnn.native.operation import Operation
@@ -31,13 +26,10 @@ def _is_plain(tensor: Tensor) -> bool:
     return not is_subclass and torch.autograd.forward_ad.unpack_dual(tensor).tangent is None
 
 
-def device_for(tensors: Tensors) -> str | None:
-    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if is_recorded or choice.requested() == "portable" or not all(map(_is_plain, tensors)):
-        return None
-    if all(tensor.is_cpu for tensor in tensors):
-        return "cpu"
-    return "cuda" if torch.version.cuda and all(tensor.is_cuda for tensor in tensors) else None
+def serves(tensors: Tensors) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or choice.requested() == "portable":
+        return False
+    return all(tensor.is_cpu and _is_plain(tensor) for tensor in tensors)
 
 
 def run(operation: Operation, *given: object) -> list[Tensor]:
@@ -45,45 +37,6 @@ def run(operation: Operation, *given: object) -> list[Tensor]:
 
     arrays = [value.numpy(force=True) if isinstance(value, torch.Tensor) else value for value in given]
     return [torch.from_numpy(array) for array in operation(*arrays, team=torch_threads.run)]
-
-
-@functools.cache
-def has_triton() -> bool:
-    """Triton builds its launcher with a C compiler."""
-    has_compiler = "CC" in os.environ or any(map(shutil.which, ("gcc", "clang")))
-    return has_compiler and bool(importlib.util.find_spec("triton")) and torch.cuda.get_device_capability() >= (8, 0)
-
-
-def launch(
-    kernel: Tensor, programs: int, inputs: Sequence[Tensor | None], shapes: Sequence[Shape], **numbers: float
-) -> list[Tensor]:
-    first: Tensor = inputs[0]
-    results = [first.new_empty(shape) for shape in shapes]
-    with torch.cuda.device_of(first):
-        kernel[(programs,)](
-            *(None if tensor is None else tensor.contiguous() for tensor in inputs), *results, **numbers
-        )
-    return results
-
-
-@functools.lru_cache(64)
-def _constant(contents: bytes, device: torch.device) -> Tensor:
-    return torch.frombuffer(bytearray(contents), dtype=torch.float32).to(device)
-
-
-def constant(array: np.ndarray, neighbour: Tensor) -> Tensor:
-    """It is kept, because a copy to the GPU waits for all work before it."""
-    return _constant(array.tobytes(), neighbour.device).view(array.shape)
-
-
-def _moved(tensors: Tensors, device: torch.device | str) -> Tensors:
-    """In one copy."""
-    pieces = torch.cat([tensor.reshape(-1) for tensor in tensors]).to(device).split([t.numel() for t in tensors])
-    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
-
-
-def on_host(function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
-    return _moved(function(_moved(tensors, "cpu")), tensors[0].device)
 
 
 def pull_back(function: Callable[[Tensors], Tensors], tensors: Tensors, upstream: Tensors) -> Tensors:

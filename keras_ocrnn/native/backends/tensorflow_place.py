@@ -18,7 +18,7 @@ _STRATEGIES_IN_PROCESS = (
 
 
 def under_xla() -> bool:
-    # TensorFlow has no public way to ask this; tests/test_paths.py guards the call.
+    # TensorFlow has no public way to ask this; tests/test_on_tensorflow.py guards the call.
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-# This is how JAX's exports run in TensorFlow, but it is not in the public API. tests/test_paths.py guards it.
+# This is how JAX's exports run in TensorFlow, but it is not in the public API. tests/test_on_tensorflow.py guards it.
 from tensorflow.compiler.tf2xla.python.xla import call_module
 
 from keras_ocrnn.native.backends import xla_handler

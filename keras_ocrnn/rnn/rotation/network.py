@@ -45,12 +45,6 @@ class Stage(NamedTuple):
     slopes: np.ndarray | float
 
 
-def channels(features: int, units: int, stage: int) -> slice:
-    """A stage's columns of the statistics, which are also the rows of the kernel that reads it."""
-    stop = features + stage * units
-    return slice(stop - units if stage else 0, stop)
-
-
 class Network:
     """The parts of the blocks, from the stack's weights.
 
@@ -84,7 +78,9 @@ class Network:
         return -(np.arange(self.units, dtype="float32") // 2 % 2)
 
     def channels(self, stage: int) -> slice:
-        return channels(self.features, self.units, stage)
+        """A stage's columns of the statistics, which are also the rows of the kernel that reads it."""
+        stop = self.features + stage * self.units
+        return slice(stop - self.units if stage else 0, stop)
 
     def _stage(
         self,

@@ -38,11 +38,6 @@ class Stack(Function[Given]):
         output, statistics = network.portable(parts, batch, self.return_sequences, self.updating)
         return [output, statistics] if self.updating else [output]
 
-    def on_gpu(self) -> Stack:
-        from keras_ocrnn.rnn.rotation.gpu_stack import GpuStack
-
-        return GpuStack(self.memory, self.return_sequences, self.expects_gradient, self.updating)
-
     def _problem(self, runner: Runner, given: Given) -> tuple[object, ...]:
         return *given, self.memory, self.return_sequences, self.updating, runner.threads()
 
