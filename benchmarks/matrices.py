@@ -10,6 +10,7 @@ import numpy as np
 import scipy.linalg
 import tensorflow as tf
 from common import print_header, print_machine, print_row, race, repeat
+from threadpoolctl import threadpool_limits
 
 import keras_ocrnn as ko
 
@@ -19,6 +20,13 @@ RNG = np.random.default_rng(0)
 def milliseconds(function, *arguments):
     time.sleep(0.3)
     return race({"one": functools.partial(repeat, functools.partial(function, *arguments))}, rounds=7)["one"]
+
+
+def with_blas(function, *arguments):
+    """At the better of one thread and all."""
+    with threadpool_limits(1):
+        alone = milliseconds(function, *arguments)
+    return min(alone, milliseconds(function, *arguments))
 
 
 def by_inverse(omega, upstream):
@@ -63,7 +71,7 @@ def by_the_cell(cell, upstream):
         return tape.gradient(matrix, cell.recurrent_kernel, upstream)
 
     with ko.use_path("tuned"):
-        return tf.function(step).get_concrete_function()
+        return tf.function(step, autograph=False).get_concrete_function()
 
 
 def retractions():
@@ -74,8 +82,8 @@ def retractions():
         cell.recurrent_kernel.assign_add(RNG.normal(0, 0.01, cell.recurrent_kernel.shape))
         omega, upstream = np.array(cell.skew_matrix()), RNG.standard_normal((units, units), "float32")
         ours = milliseconds(by_the_cell(cell, tf.constant(upstream)))
-        peers = [milliseconds(peer, omega, upstream) for peer in (by_eigenvectors, by_inverse)]
-        print_row(units, ours, *peers, milliseconds(by_products(omega)))
+        peers = [with_blas(peer, omega, upstream) for peer in (by_eigenvectors, by_inverse)]
+        print_row(units, ours, *peers, with_blas(by_products(omega)))
 
 
 def products_alone(state, matrix, length):
@@ -91,7 +99,7 @@ def recurrences(length=1000):
         with ko.use_path("tuned"):
             ours = milliseconds(tf.function(layer).get_concrete_function(x), x)
         state, matrix = np.array(layer(x)), np.array(layer.cell.recurrent_matrix())
-        print_row(f"{batch}, {units}", ours, milliseconds(products_alone, state, matrix, length))
+        print_row(f"{batch}, {units}", ours, with_blas(products_alone, state, matrix, length))
 
 
 if __name__ == "__main__":

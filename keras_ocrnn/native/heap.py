@@ -30,7 +30,7 @@ def new_words(count: int) -> np.ndarray:
 
 @routine
 def ask_for_huge_pages(address: int, size: int) -> None:
-    """For a large result, as NumPy does. Mapping new memory in small pages takes longer than a kernel needs to fill it."""
+    """For a large result, as NumPy does. Mapping it in small pages takes longer than a kernel needs to fill it."""
     if _HUGE_PAGES and size >= 2 * _HUGE_PAGE:
         skipped = -address % _HUGE_PAGE
         _madvise(address + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, _HUGE_PAGES)
