@@ -133,6 +133,19 @@ def test_inside_a_function_forward_mode_is_the_transpose_of_the_graph_s_gradient
     assert_close(found, expected)
 
 
+def test_a_gradient_may_come_without_a_shape(x):
+    layer = make("layer", 6)
+    layer.build(x.shape)
+
+    def gradient(upstream):
+        with tf.GradientTape() as tape:
+            y = layer(x)
+        return tape.gradient(y, layer.cell.kernel, upstream)
+
+    with ko.use_path("tuned"):
+        assert_close(tf.function(gradient, [tf.TensorSpec(None)])(TARGETS + 1), gradient(tf.ones((8, 6))))
+
+
 def test_a_shape_unknown_when_traced_is_still_checked(x):
     layer = make("layer", 6)
     layer.build(x.shape)

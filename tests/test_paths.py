@@ -129,6 +129,14 @@ def test_fit_evaluate_and_predict_take_the_tuned_path(spelling, options, x, kern
         assert set(kernels_used) == forward
 
 
+def test_settings_may_be_numpy_numbers_or_none(rng):
+    front = ko.MFCC(8000, 4, 16, 8, preemphasis=None, normalize=np.True_)
+    model = keras.Sequential([keras.Input((None,)), front, ko.OrRNN(4, memory=np.float64(50), go_backwards=None)])
+    x = rng.normal(size=(2, 50)).astype("float32")
+    found = model.predict_on_batch(x)
+    assert_close([found, found], on_both_paths(lambda: model(x)), 1e-4)
+
+
 def test_use_path_holds_for_one_thread(x, kernels_used):
     layer = ko.OrRNN(6)
     with ko.use_path("portable"), ThreadPoolExecutor(1) as other_thread:

@@ -55,6 +55,20 @@ def test_padding_silence_and_reload(kind, path, tmp_path, rng):
     assert np.isfinite(array(model(x * 0))).all()
 
 
+def test_a_layer_before_the_mfcc_is_trained(rng):
+    x, slopes = rng.normal(size=(2, 40)).astype("float32"), []
+    model = keras.Sequential([keras.Input((40,)), keras.layers.Dense(40), ko.MFCC(8000, 4, 16, 8, 4)])
+    start = model.get_weights()
+    for path in "auto", "portable":
+        model.set_weights(start)
+        model.compile(keras.optimizers.SGD(1e-3), "mae")
+        with ko.use_path(path):
+            model.train_on_batch(x, np.zeros((2, 6, 4)))
+        slopes.append((model.get_weights()[0] - start[0]) / 1e-3)
+    assert np.abs(slopes[1]).max() > 0.1
+    assert_close(*slopes, 2e-3)
+
+
 def test_noise_fills_the_valleys_and_lowers_the_cepstral_peak(rng):
     pulses = np.arange(8000) % 100 == 0
     x = (pulses + np.array([[0.001], [0.01], [0.1]]) * rng.normal(size=8000)).astype("float32")

@@ -62,9 +62,9 @@ class Function[Given: NamedTuple](abc.ABC):
     def forward(self, runner: Runner, given: Given, keep: bool) -> Pass:
         """The outputs, and if `keep`, what `backward` needs."""
 
-    def backward(self, runner: Runner, trace: Trace[Given]) -> Mapping[str, Tensor] | None:
-        """The gradients by field, or `None` to leave them to `portable`."""
-        return None
+    def backward(self, runner: Runner, trace: Trace[Given]) -> Mapping[str, Tensor]:
+        """The gradients by field. Unless this is overridden, they come from `portable`."""
+        raise NotImplementedError
 
 
 class Backend(Runner, Protocol):
@@ -124,11 +124,13 @@ class Call:
 
     def backward(self, tensors: Tensors, saved: Tensors | None, upstream: Tensors, places: Sequence[int]) -> Tensors:
         """The gradients for the tensors at these places."""
+        if type(self.function).backward is Function.backward:
+            return self.portable_backward(tensors, upstream, places)
         if saved is None:
             saved = self.forward(tensors, keep=True).saved or ()
         wanted = [self.fields[place] for place in places]
         found = self.function.backward(self.backend, Trace(self._given(tensors), saved, upstream, wanted))
-        return self.portable_backward(tensors, upstream, places) if found is None else [found[name] for name in wanted]
+        return [found[name] for name in wanted]
 
 
 def replaced[Item](items: Sequence[Item], places: Sequence[int], values: Sequence[Item]) -> list[Item]:

@@ -167,9 +167,9 @@ class Operation:
         return frames.pinned([arrays, *counts, *functions])
 
     def filled(self, given: Sequence[object]) -> list[object]:
-        """With an empty array in the place of each `None`."""
+        """With an empty array, or a zero, in the place of each `None`."""
         pairs = zip(given, self.given, strict=True)
-        return [np.empty((0,) * axes.rank, axes.dtype) if value is None else value for value, axes in pairs]
+        return [np.zeros((0,) * axes.rank, axes.dtype) if value is None else value for value, axes in pairs]
 
     def refuse(self, frame: np.ndarray) -> NoReturn:
         """Raises the `ValueError` for a frame that does not `fit`."""
@@ -189,10 +189,10 @@ class Operation:
         for row, item, axes in zip(frame, outline, self.given, strict=False):
             if isinstance(item, tuple):
                 row[RANK], row[SHAPE:][: len(item)] = len(item), item[:MAX_RANK]
-            elif item is None:
+            elif axes.rank:
                 row[RANK] = axes.rank
             else:
-                numbers.append(np.array(item, axes.dtype))
+                numbers.append(np.array(item or 0, axes.dtype))
                 row[ADDRESS] = numbers[-1].ctypes.data
         scratch_bytes = fit(self.plan, frame, sizes)
         present = [row for row, item in enumerate(outline) if isinstance(item, tuple)]
@@ -208,7 +208,8 @@ class Operation:
 
     def result_shapes(self, given: Sequence[Tensor]) -> list[list[int | Unknown]]:
         """For a graph. Of a tensor it reads only the `shape`, which may have `None` in it."""
-        shapes = {array: list(value.shape) for array, value in enumerate(given) if hasattr(value, "shape")}
+        present = [array for array, value in enumerate(given) if self.given[array].rank and value is not None]
+        shapes = {array: list(given[array].shape) for array in present}
         unknowns = [Unknown(array, axis) for array in shapes for axis, size in enumerate(shapes[array]) if size is None]
 
         def outline(sizes: Sequence[int]) -> tuple[_Outline, ...]:

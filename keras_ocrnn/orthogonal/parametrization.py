@@ -27,8 +27,7 @@ class AddWeight(Protocol):
 
 def read(weight: keras.Variable, dtype: str) -> Tensor:
     """The value of a weight in `dtype`."""
-    value = ops.convert_to_tensor(weight)
-    return value if keras.backend.standardize_dtype(value.dtype) == dtype else ops.cast(value, dtype)
+    return ops.cast(ops.convert_to_tensor(weight), dtype)
 
 
 def mark_as_recurrent(weight: keras.Variable) -> None:

@@ -53,6 +53,8 @@ def run(operation: Operation, *given: object) -> list[Tensor]:
         return [tf.convert_to_tensor(array) for array in operation(*arrays)]
     pairs = zip(operation.filled(given), operation.given, strict=True)
     tensors = [tf.convert_to_tensor(value, axes.dtype) for value, axes in pairs]
+    for tensor, axes in zip(tensors, operation.given, strict=True):
+        tensor.set_shape([None] * axes.rank)  # A gradient may come without even a rank.
     shapes = operation.result_shapes(given)
     if tensorflow_place.under_xla():
         from keras_ocrnn.native.backends import tensorflow_xla
@@ -118,15 +120,20 @@ def differentiable(call: Call, tensors: Tensors) -> Tensors:
     def outputs(point: Tensors) -> tuple[Tensors, _Gradient]:
         found = call.forward(replaced(tensors, places, point), call.function.expects_gradient)
 
-        def gradients(both: Tensors) -> tuple[Tensors, _Gradient]:
-            """Of the point and the gradients for the outputs. Their own gradient is that of the portable path."""
-            given, upstream = replaced(tensors, places, both[: len(places)]), both[len(places) :]
-            first = list(call.backward(given, found.saved, upstream, places))
-            return first, lambda *directions: pull_back(portable_gradients, both, directions)
+        def gradient(*upstream: Tensor) -> Tensors:
+            """Its own gradient is that of the portable path."""
+            both = [*point, *map(tf.convert_to_tensor, upstream)]
+            # A portable gradient needs a tape, so it is taken before `_custom_gradient` stops all recording.
+            first = call.backward(replaced(tensors, places, point), found.saved, both[len(places) :], places)
 
-        return list(found.outputs), lambda *upstream: _custom_gradient(
-            gradients, [*point, *map(tf.convert_to_tensor, upstream)]
-        )
+            def with_second(both: Tensors) -> tuple[Tensors, _Gradient]:
+                return list(map(tf.identity, first)), lambda *directions: pull_back(
+                    portable_gradients, both, directions
+                )
+
+            return _custom_gradient(with_second, both)
+
+        return list(found.outputs), gradient
 
     if not places:
         return call.forward(tensors, keep=False).outputs
