@@ -94,7 +94,7 @@ def products_alone(state, matrix, length):
 
 def recurrences(length=1000):
     print_header(f"batch, units; {length:,} steps", "our whole forward pass", "BLAS, the products alone")
-    for batch, units in (1, 64), (32, 32), (32, 128), (128, 128), (8, 512), (128, 512):
+    for batch, units in (1, 64), (32, 32), (32, 128), (128, 128), (8, 512):
         layer, x = ko.OrRNN(units, memory="lossless"), tf.constant(RNG.standard_normal((batch, length, 1), "float32"))
         with ko.use_path("tuned"):
             ours = milliseconds(tf.function(layer).get_concrete_function(x), x)

@@ -1,5 +1,7 @@
 """The kernels under torch's transformations."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -64,7 +66,7 @@ def test_a_kernel_s_threads_are_torch_s_own(monkeypatch, rng):
 
 
 @pytest.mark.parametrize("switch", [torch.backends, torch.backends.cuda.matmul])
-def test_no_product_with_w_is_left_to_tf32(switch, x, monkeypatch):
+def test_no_product_with_w_is_left_to_tf32(switch, x, request):
     class Products(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, kinds, args=(), kwargs=None):
             if "matmul" in function.__name__:
@@ -73,7 +75,8 @@ def test_no_product_with_w_is_left_to_tf32(switch, x, monkeypatch):
 
     layer, types = ko.OrRNN(5), []
     expected = layer(x)
-    monkeypatch.setattr(switch, "fp32_precision", "tf32")
+    request.addfinalizer(functools.partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+    switch.fp32_precision = "tf32"
     with ko.use_path("portable"), Products():
         found = layer(x)
     assert_close(found, expected)
