@@ -69,6 +69,16 @@ def predict(model, x, steps, tick):
     model.predict(np.concatenate([x] * steps), len(x), verbose=0, callbacks=[_Ticker(tick)])
 
 
+def batch_of(shape):
+    """Inputs and targets of noise. Under a mask, each sequence ends in up to half its length of zeros."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=shape[:3]).astype("float32")
+    y = rng.normal(size=(shape.batch, shape.length, 1) if shape.sequences else (shape.batch, 1)).astype("float32")
+    if shape.masked:
+        x[np.arange(shape.length) >= rng.integers(shape.length // 2, shape.length + 1, (shape.batch, 1))] = 0
+    return x, y
+
+
 def print_row(*cells):
     print(
         "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True

@@ -1,6 +1,6 @@
 """Times `RotationStack(44)` through `fit` and `predict`, beside a small CNN and three stacked LSTMs.
 
-`--race` chooses another contest: the LSTMs alone, or one `RotationRNN` beside `SimpleRNN`.
+`--race layer` times one `RotationRNN` beside `SimpleRNN`.
 """
 
 import argparse
@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
-import numpy as np
-from common import BACKEND, JIT_SETTINGS, fit, predict, print_header, print_machine, print_row, race, spread
+from common import BACKEND, JIT_SETTINGS, batch_of, fit, predict, print_header, print_machine, print_row, race, spread
 from keras import layers
 
 import keras_ocrnn as ko
@@ -70,7 +69,6 @@ def stack(sequences):
 # Ours comes first.
 RACES = {
     "stack": {"ours": Contender(stack, ("auto",)), "CNN": Contender(cnn), "LSTMs": Contender(lstms)},
-    "LSTMs": {"ours": Contender(stack, ("auto",)), "LSTMs": Contender(lstms)},
     "layer": {
         "RotationRNN": Contender(lambda sequences: [ko.RotationRNN(64, return_sequences=sequences)], ("auto",)),
         "SimpleRNN": Contender(lambda sequences: [layers.SimpleRNN(64, return_sequences=sequences)]),
@@ -80,12 +78,7 @@ RACES = {
 
 def measure(shape, contenders):
     """Milliseconds per batch, by task and contender."""
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=shape[:3]).astype("float32")
-    y = rng.normal(size=(*shape[: 1 + shape.sequences], 1)).astype("float32")
-    if shape.masked:
-        x[np.arange(shape.length) >= rng.integers(shape.length // 2, shape.length + 1, (shape.batch, 1))] = 0
-
+    x, y = batch_of(shape)
     runners = {}
     for name, contender in contenders.items():
         for xla in contender.xla_settings:

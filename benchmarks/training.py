@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
-from common import BACKEND, JIT_SETTINGS, fit, predict, print_header, print_machine, print_row, race, spread
+from common import BACKEND, JIT_SETTINGS, batch_of, fit, predict, print_header, print_machine, print_row, race, spread
 
 import keras_ocrnn as ko
 
@@ -51,15 +51,6 @@ def drawn_shapes(count, seed):
     rng = np.random.default_rng(seed)
     sizes = np.exp(rng.uniform(np.log([4, 30, 1, 16]), np.log([128, 800, 40, 300]), (count, 4))).astype(int)
     return [Shape(*row, *(rng.random(2) < 0.4).tolist()) for row in sizes.tolist()]
-
-
-def batch_of(shape):
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=shape[:3]).astype("float32")
-    y = rng.normal(size=(shape.batch, shape.length, 1) if shape.sequences else (shape.batch, 1)).astype("float32")
-    if shape.masked:
-        x[np.arange(shape.length) >= rng.integers(shape.length // 2, shape.length + 1, (shape.batch, 1))] = 0
-    return x, y
 
 
 def compiled(layer, shape, jit_compile):

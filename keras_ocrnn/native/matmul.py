@@ -101,7 +101,7 @@ def matmul(
 ) -> None:
     """`c = a @ b`, or `c += a @ b`, for pointers with strides counted in numbers.
 
-    `columns` is rounded up to whole vectors, so `b` and `c` must be `padded`.
+    `columns` is rounded up to whole vectors, so `b` and `c` must have rows of a `padded_width`.
     """
     vectors = (columns + LANES - 1) // LANES
     widest = _WIDEST[rows if rows <= TILE_ROWS else min((rows + 1) // 2, TILE_ROWS)]
